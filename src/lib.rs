@@ -16,6 +16,7 @@
 
 pub mod backend;
 pub mod batch;
+pub mod dataset;
 pub mod digest;
 pub mod engine;
 pub mod evaluation;

@@ -7,6 +7,8 @@ use support::seeded;
 mod support;
 
 mod levels {
+    mod expert;
+    mod families;
     mod files;
     mod formats;
     mod routes;

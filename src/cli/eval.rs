@@ -13,7 +13,7 @@ use specflow::engine::Model;
 use specflow::evaluation::benchmark::{Benchmark, Source, question_settings};
 use specflow::evaluation::{Levels, Progress, Runner};
 use specflow::solver::Overrides;
-use specflow::tasks::Task;
+use specflow::tasks::{Family, Size, Task};
 
 use super::model::{ModelArguments, ServiceArguments};
 use super::{print_json, print_piece, printable, tell};
@@ -22,14 +22,20 @@ use super::{print_json, print_piece, printable, tell};
 #[command(mut_arg("max_num_seqs", one_at_a_time))]
 pub struct Arguments {
     /// A folder or a file of levels
-    #[arg(conflicts_with_all = ["task", "size", "count"])]
+    #[arg(conflicts_with_all = ["task", "size", "count", "unsolvable"])]
     levels: Option<PathBuf>,
     /// Generate levels of this task
     #[arg(long, ignore_case = true)]
     task: Option<Task>,
-    /// The side of a generated level
-    #[arg(long, default_value_t = 8)]
-    size: usize,
+    /// The side of a generated level, or its rows and columns: 2x20
+    #[arg(long, default_value = "8")]
+    size: Size,
+    /// The share of generated mazes and lakes that have no solution
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
+    unsolvable: f64,
+    /// Ask for each level's solution in these words
+    #[arg(long)]
+    prompt: Option<String>,
     /// How many levels to generate
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     count: u32,
@@ -56,7 +62,7 @@ pub struct Arguments {
     service: ServiceArguments,
 }
 
-const LEVEL_FLAGS: [&str; 4] = ["levels", "task", "size", "count"];
+const LEVEL_FLAGS: [&str; 6] = ["levels", "task", "size", "count", "unsolvable", "prompt"];
 
 pub fn one_at_a_time(max_num_seqs: clap::Arg) -> clap::Arg {
     max_num_seqs.default_value("1").help("The most episodes at once on a device; more is faster, but inflates latency")
@@ -72,13 +78,15 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
 
 impl Arguments {
     fn run_levels(&self) -> Result<bool> {
-        let levels = match &self.levels {
+        let mut levels = match &self.levels {
             Some(path) => Levels::read(path)?,
             None => {
                 let task = self.task.context("give a folder of levels, --task to generate them, or --benchmark")?;
-                Levels::generate(task, self.size, self.overrides.flow.seed, self.count as usize)?
+                let family = Family { unsolvable: self.unsolvable, ..Family::new(task, self.size) };
+                Levels::generate(family, self.overrides.flow.seed, self.count as usize)?
             }
         };
+        levels.prompt.clone_from(&self.prompt);
         if let Some(first) = levels.skipped.first() {
             tell(format_args!("note: skipped files that are not levels ({}), such as {first}", levels.skipped.len()));
         }

@@ -2,6 +2,7 @@
 
 mod batch;
 mod chat;
+mod dataset;
 mod doctor;
 mod edit;
 mod eval;
@@ -50,6 +51,8 @@ enum Command {
     Batch(batch::Arguments),
     /// Join the results of a batch's shards, if every row is there exactly once
     Merge(batch::MergeArguments),
+    /// Write expert episodes to train a model on
+    Dataset(dataset::Arguments),
     /// Edit pictures with Qwen-Image-Edit
     Edit(edit::Arguments),
     /// Ask a language model, about pictures if it can see
@@ -72,6 +75,7 @@ fn dispatch(command: Command) -> Result<bool> {
         Command::Sweep(arguments) => sweep::run(&arguments),
         Command::Batch(arguments) => batch::run(&arguments),
         Command::Merge(arguments) => batch::merge(&arguments),
+        Command::Dataset(arguments) => dataset::run(arguments).map(|()| true),
         Command::Edit(arguments) => edit::run(&arguments).map(|()| true),
         Command::Chat(arguments) => chat::run(&arguments).map(|()| true),
         Command::Bench(arguments) => measure::bench(&arguments).map(|()| true),
@@ -110,12 +114,15 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Prints part of the result. A reader that has left, as `head` does, is no error.
+/// A reader that has left, as `head` does, is no error.
+fn unless_reader_left(printed: Result<()>) -> Result<()> {
+    let has_left = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    printed.or_else(|error| if error.downcast_ref().is_some_and(has_left) { Ok(()) } else { Err(error) })
+}
+
+/// Prints part of the result.
 fn print_piece(piece: impl std::fmt::Display) -> Result<()> {
-    match write!(io::stdout(), "{piece}").and_then(|()| io::stdout().flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+    unless_reader_left(write!(io::stdout(), "{piece}").and_then(|()| io::stdout().flush()).map_err(Into::into))
 }
 
 fn print(line: impl std::fmt::Display) -> Result<()> {

@@ -48,6 +48,9 @@ struct Trained {
     steps: Option<[usize; 2]>,
     guidance: Option<[f32; 2]>,
     level_side: Option<[usize; 2]>,
+    /// Whether a level's query may be worded in any way.
+    #[serde(default)]
+    reworded_queries: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -177,6 +180,10 @@ impl Manifest {
             seed: 0,
         };
         Settings { mode: Mode::default(), condition, max_hops, max_thought_tokens, temperature, flow }
+    }
+
+    pub fn takes_reworded_queries(&self) -> bool {
+        self.trained.reworded_queries
     }
 
     pub fn question(&self, question: &str) -> String {

@@ -13,6 +13,8 @@ use crate::engine::FinishReason;
 /// All that a summary needs of one episode.
 pub(super) struct Attempt {
     pub solved: bool,
+    pub has_solution: bool,
+    pub says_no_path: bool,
     pub prefix_credit: f64,
     pub verdict: Option<String>,
     pub finish_reason: FinishReason,
@@ -35,6 +37,9 @@ pub struct Summary {
     pub count: usize,
     /// Levels that ended in an error. They count as not solved.
     pub errors: usize,
+    /// Levels without a solution, and those of them that were answered with "no path".
+    pub unsolvable: usize,
+    pub no_path: usize,
     pub success_rate: f64,
     /// Wilson's, at 95%.
     pub success_interval: [f64; 2],
@@ -57,6 +62,9 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write_measure(out, "solved", Proportion::new(self.solved, self.count))?;
+        if self.unsolvable > 0 {
+            write_measure(out, "says no path", Proportion::new(self.no_path, self.unsolvable))?;
+        }
         write_measure(out, "prefix credit", format_args!("{:.1}%", 100.0 * self.prefix_credit))?;
         self.costs.iter().try_for_each(|costs| costs.fmt(out))?;
         self.pace.fmt(out)?;
@@ -69,6 +77,8 @@ impl fmt::Display for Summary {
 #[derive(Default)]
 pub(super) struct Tally {
     count: usize,
+    unsolvable: usize,
+    no_path: usize,
     prefix_credit: f64,
     costs: CostTally,
     failures: Vec<Failure>,
@@ -78,7 +88,9 @@ impl Tally {
     pub fn add(&mut self, level: String, attempt: Result<Attempt>) {
         self.count += 1;
         match attempt {
-            Ok(Attempt { solved, prefix_credit, verdict, finish_reason, usage }) => {
+            Ok(Attempt { solved, has_solution, says_no_path, prefix_credit, verdict, finish_reason, usage }) => {
+                self.unsolvable += usize::from(!has_solution);
+                self.no_path += usize::from(!has_solution && says_no_path);
                 self.prefix_credit += prefix_credit;
                 self.costs.add(&usage);
                 if !solved {
@@ -93,12 +105,14 @@ impl Tally {
     }
 
     pub fn finish(self, pace: Pace, warnings: BTreeSet<String>) -> Summary {
-        let Self { count, prefix_credit, costs, failures } = self;
+        let Self { count, unsolvable, no_path, prefix_credit, costs, failures } = self;
         let success = Proportion::new(count - failures.len(), count);
         Summary {
             solved: success.correct,
             count,
             errors: failures.iter().filter(|failure| failure.error.is_some()).count(),
+            unsolvable,
+            no_path,
             success_rate: success.accuracy,
             success_interval: success.interval,
             prefix_credit: prefix_credit / count as f64,

@@ -47,6 +47,7 @@ impl Problem {
             (Some(prompt), None) => prompt.into(),
             // The model's own query has the rules and the thought protocol, so it stays.
             (Some(prompt), Some(own)) if manifest.pictures == Pictures::Any => format!("{prompt}\n{own}"),
+            (Some(prompt), Some(_)) if manifest.takes_reworded_queries() => prompt.into(),
             (Some(_), Some(own)) => {
                 warnings.push(format!("the model knows one query for this task, and was asked that: {own:?}"));
                 own.into()

@@ -32,7 +32,7 @@ impl Report {
     pub fn new(problem: &Problem, outcome: &Outcome, platform: Platform) -> Self {
         let drawn = problem.level.as_ref().filter(|_| problem.settings.mode == Mode::Image);
         let plan = drawn.map_or_else(|| outcome.plan.clone(), |level| level.read_route(&outcome.picture));
-        let verdict = problem.level.as_ref().map(|level| level.judge(&plan));
+        let verdict = problem.level.as_ref().map(|level| level.judge_with_answer(&plan, outcome.answer.as_deref()));
         Self {
             solved: verdict.as_ref().map(|verdict| verdict.solved),
             prefix_credit: verdict.as_ref().map(|verdict| verdict.prefix_credit),

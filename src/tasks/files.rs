@@ -104,6 +104,13 @@ pub fn read_folder(path: &Path) -> Result<Folder> {
     Ok(folder)
 }
 
+/// Like [`read_folder`], where finding no level is an error.
+pub fn read_some(path: &Path) -> Result<Folder> {
+    let folder = read_folder(path)?;
+    ensure!(!folder.levels.is_empty(), "there are no levels in {}", path.display());
+    Ok(folder)
+}
+
 impl Folder {
     fn add(&mut self, file: &str, levels: Vec<(usize, Level)>) {
         let is_alone = levels.len() == 1;

@@ -7,6 +7,7 @@ use super::rules::{Action, Fault, Printer, State};
 
 /// How much of an unknown action a reason quotes.
 const QUOTED_CHARACTERS: usize = 24;
+pub(super) const NO_PATH: &str = "no path";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Verdict {
@@ -26,11 +27,26 @@ pub(super) struct Replay {
     pub solved: bool,
 }
 
+/// Whether an answer claims that its level has no solution.
+pub fn says_no_path(answer: &str) -> bool {
+    answer.trim().trim_end_matches('.').eq_ignore_ascii_case(NO_PATH)
+}
+
 impl Level {
     pub fn judge(&self, plan: &[String]) -> Verdict {
         let replay = self.replay(plan);
         let prefix_credit = if replay.solved { 1.0 } else { self.prefix_credit(&replay) };
         Verdict { solved: replay.solved, reason: self.reason(plan, &replay), prefix_credit }
+    }
+
+    /// Like [`Self::judge`], but its reason also says whether an answer of "no path" is right.
+    pub fn judge_with_answer(&self, plan: &[String], answer: Option<&str>) -> Verdict {
+        let verdict = self.judge(plan);
+        if verdict.solved || !answer.is_some_and(says_no_path) {
+            return verdict;
+        }
+        let rightly = if self.has_solution() { "wrongly" } else { "rightly" };
+        Verdict { reason: format!("{rightly} answers that there is no path"), ..verdict }
     }
 
     pub fn has_solution(&self) -> bool {

@@ -59,7 +59,7 @@ impl fmt::Display for Task {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
     Floor,
     Start,
@@ -70,7 +70,7 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Floor => "floor",
             Self::Start => "start",
@@ -83,11 +83,18 @@ impl Kind {
 }
 
 /// A cell owns the walls above it and to its left. Only mazes have walls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Cell {
     pub kind: Kind,
     pub wall_above: bool,
     pub wall_left: bool,
+}
+
+impl Cell {
+    /// The wall that a move in this direction crosses, into or out of the cell, if the cell owns it.
+    pub fn wall_mut(&mut self, direction: Direction) -> &mut bool {
+        if direction.is_vertical() { &mut self.wall_above } else { &mut self.wall_left }
+    }
 }
 
 impl From<Kind> for Cell {
@@ -96,7 +103,7 @@ impl From<Kind> for Cell {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Direction {
     Up,
     Down,
@@ -116,6 +123,10 @@ impl Direction {
             Self::Left => (col > 0).then(|| from - 1),
             Self::Right => (col + 1 < cols).then(|| from + 1),
         }
+    }
+
+    pub fn opposite(self) -> Self {
+        Self::ALL[self as usize ^ 1]
     }
 
     pub fn is_vertical(self) -> bool {
@@ -171,6 +182,14 @@ impl Level {
 
     pub(super) fn beside(&self, place: usize, direction: Direction) -> Option<usize> {
         direction.step(place, self.rows(), self.cols)
+    }
+
+    /// Likewise, unless a wall is in the way.
+    pub(super) fn through(&self, place: usize, direction: Direction) -> Option<usize> {
+        self.beside(place, direction).filter(|&next| {
+            let owner = self.cells[next.max(place)];
+            !if direction.is_vertical() { owner.wall_above } else { owner.wall_left }
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The grid tasks: levels are read, generated, drawn and judged here. `docs/levels.md` has the formats and rules.
 
+mod dice;
+mod expert;
 mod files;
 mod generate;
 mod judge;
@@ -11,6 +13,9 @@ mod show;
 mod text;
 mod tiles;
 
-pub use files::{Content, Folder, MAX_FILE_BYTES, read_content, read_file, read_folder};
-pub use judge::Verdict;
+pub use dice::Dice;
+pub use expert::{Board, Hop};
+pub use files::{Content, Folder, MAX_FILE_BYTES, read_content, read_file, read_folder, read_some};
+pub use generate::{Family, Size, Split};
+pub use judge::{Verdict, says_no_path};
 pub use level::{Level, MAX_SIDE, Task};

@@ -36,7 +36,7 @@ impl Action {
 }
 
 /// Outside rooms it stays `Untouched`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Printer {
     Untouched,
     Carried,
@@ -60,8 +60,6 @@ impl State {
 
 /// Why an action fails, as a clause that follows "step 5 (L)".
 pub(super) type Fault = &'static str;
-
-const HITS_WALL: Fault = "walks into a wall";
 
 impl Level {
     pub(super) fn first_state(&self) -> State {
@@ -93,17 +91,14 @@ impl Level {
     }
 
     fn walk(&self, state: State, direction: Direction) -> Result<usize, Fault> {
-        let Some(next) = self.beside(state.place, direction) else {
+        let Some(next) = self.through(state.place, direction) else {
             return match self.task() {
-                Task::Maze => Err(HITS_WALL),
+                Task::Maze => Err("walks into a wall"),
                 Task::Lake => Ok(state.place),
                 Task::Room => Err("walks off the grid"),
             };
         };
-        let owner = self.cells[next.max(state.place)];
-        let is_walled = if direction.is_vertical() { owner.wall_above } else { owner.wall_left };
         match self.cells[next].kind {
-            _ if is_walled => Err(HITS_WALL),
             Kind::Hole => Err("walks into a hole"),
             Kind::Table => Err("walks into the table"),
             Kind::Printer if state.printer == Printer::Untouched => Err("walks into the printer"),

@@ -1,6 +1,6 @@
 //! `eval`, over generated levels and over folders.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::sandbox::{LAKE_WITHOUT_SOLUTION, Sandbox, assert_fields, assert_in_order, assert_positive, golden};
 
@@ -79,6 +79,9 @@ fn levels_that_cannot_be_had_are_refused() {
         ("--task chess", "chess"),
         ("--task maze --size 65", "size"),
         ("--task room --size 2", "size"),
+        ("--task maze --size 2y3", "2x20"),
+        ("--task maze --unsolvable 2", "share"),
+        ("--task maze --size 3 --prompt Why?", "no questions"),
         ("--task maze --count 0", "--count"),
     ] {
         sandbox.run(&format!("eval {arguments}")).assert_refused(&[cause]);
@@ -88,7 +91,7 @@ fn levels_that_cannot_be_had_are_refused() {
 #[test]
 fn results_do_not_depend_on_how_many_run_at_once() {
     let sandbox = Sandbox::new();
-    let line = "eval --task maze --size 4 --count 7 --max-hops 3 --temperature 3";
+    let line = "eval --task maze --size 6 --count 7 --max-hops 3 --temperature 3";
     let [alone, together] =
         ["", "--max-num-seqs 3"].map(|flags| sandbox.run(&format!("{line} --json {flags}")).json(0));
     assert!(alone["failures"].as_array().unwrap().len() > 1, "{alone}");
@@ -118,4 +121,28 @@ fn a_levels_own_error_is_reported_and_is_not_a_success() {
     assert_in_order(&summary["failures"].to_string(), &["large.txt", "error", "--max-model-len"]);
     assert_in_order(&run.stderr, &["1 of 2 ended in an error", "large.txt"]);
     sandbox.run("eval levels/large.txt --max-model-len 256").assert_refused(&["large.txt", "--max-model-len"]);
+}
+
+#[test]
+fn thin_levels_and_levels_without_a_solution_can_be_generated() {
+    let sandbox = Sandbox::new();
+    let thin = sandbox.run("eval --task lake --size 2x5 --count 2 --json").json(0);
+    assert_fields(&thin, json!({"solved": 2, "unsolvable": 0}));
+    let closed = sandbox.run("eval --task lake --size 3 --count 2 --unsolvable 1 --max-hops 2 --json").json(0);
+    assert_fields(&closed, json!({"solved": 0, "unsolvable": 2}));
+}
+
+#[test]
+fn a_reworded_query_reaches_only_a_model_that_was_trained_for_it() {
+    let sandbox = Sandbox::with_model();
+    let line = "eval --model model --task lake --size 3 --count 1 --max-hops 1 --json";
+    let run =
+        || sandbox.ask(line, "Get across, if you would be so kind, by the shortest way that you can find.").json(0);
+    let (own, mut manifest) = (run(), serde_json::from_slice::<Value>(&sandbox.read("model/specflow.json")).unwrap());
+    manifest["trained"]["reworded_queries"] = true.into();
+    sandbox.write("model/specflow.json", manifest.to_string());
+    let reworded = run();
+    assert_in_order(&own["warnings"].to_string(), &["knows one query"]);
+    assert_eq!(reworded["warnings"], json!([]));
+    assert!(reworded["mean_flops"].as_f64() > own["mean_flops"].as_f64());
 }

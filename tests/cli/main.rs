@@ -7,6 +7,7 @@ mod artifacts;
 mod bad_input;
 mod batch;
 mod checkpoints;
+mod dataset;
 mod doctor;
 mod eval;
 mod manifests;

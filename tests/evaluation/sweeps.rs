@@ -101,7 +101,7 @@ fn a_bad_value_is_refused_before_any_work() {
         ("--steps 5,0", "steps is 0"),
         ("--guidance nan", "guidance"),
         ("--block 5", "block"),
-        ("--task maze,room --size 2", "room's size"),
+        ("--task maze,room --size 2", "a room needs sides"),
         ("--model nano,./missing", "missing"),
         (&format!("--grid --steps {many} --guidance {many}"), "289 combinations, past the limit of 256"),
     ] {

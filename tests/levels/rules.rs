@@ -104,7 +104,7 @@ fn generators_cover_their_range_of_sizes() {
             assert_eq!((level.task(), level.rows(), level.cols(), level.has_solution()), (task, size, size, true));
         }
         for size in [0, smallest - 1, MAX_SIDE + 1, usize::MAX] {
-            assert_refused(Level::generate(task, size, 0, 0), &format!("size must be {smallest} to 64, not {size}"));
+            assert_refused(Level::generate(task, size, 0, 0), &format!("its size is {size}"));
         }
     }
 }

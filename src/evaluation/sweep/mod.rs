@@ -15,7 +15,7 @@ use super::{Levels, Progress, Runner, Summary};
 use crate::backend::DeviceId;
 use crate::engine::Limits;
 use crate::solver::prepare_folder;
-use crate::tasks::Task;
+use crate::tasks::{Family, Task};
 pub use plan::{Axes, MAX_VARIANTS, Plan, Variant};
 
 /// One variant on the levels of one task and size.
@@ -54,7 +54,7 @@ impl Plan {
             let runner = Runner::start(&devices, model, limits).with_context(|| format!("cannot load {name}"))?;
             for variant in self.variants.iter().filter(|variant| variant.model == *name) {
                 for (&task, &size) in iproduct!(&self.tasks, &self.sizes) {
-                    let levels = Levels::generate(task, size, variant.overrides.flow.seed, self.count)?;
+                    let levels = Levels::generate(Family::new(task, size), variant.overrides.flow.seed, self.count)?;
                     let summary = levels.evaluate(&runner, &variant.overrides, progress)?;
                     let untrained = model.manifest.untrained(&variant.settings, Some([size; 2]));
                     sweep.rows.push(Row { variant: variant.clone(), task, size, untrained, summary });

@@ -8,7 +8,7 @@ use crate::engine::{Mode, Model, Settings};
 use crate::evaluation::Levels;
 use crate::flow::Schedule;
 use crate::solver::Overrides;
-use crate::tasks::Task;
+use crate::tasks::{Family, Task};
 use crate::weights::Folder;
 
 pub const MAX_VARIANTS: usize = 256;
@@ -141,7 +141,7 @@ impl Plan {
             variants: Vec::new(),
         };
         for (&task, &size) in iproduct!(&plan.tasks, &plan.sizes) {
-            Levels::generate(task, size, axes.seed, plan.count)?;
+            Levels::generate(Family::new(task, size), axes.seed, plan.count)?;
         }
         let (names, combinations) = (axes.model.iter().unique().collect_vec(), axes.combinations()?);
         let others = if axes.grid { &combinations[..] } else { &combinations[..1] };

@@ -1,0 +1,94 @@
+//! The expert that writes training data.
+
+use proptest::prelude::*;
+use specflow::engine::Thought;
+use specflow::flow::Detail;
+use specflow::models::latent::Latent;
+use specflow::tasks::{Dice, Family, Level, Size, Task, says_no_path};
+
+use crate::level;
+use crate::support::{seeded, tensor, test_file};
+
+fn thoughts(level: &Level, detail: bool) -> Vec<String> {
+    level.expert_hops().map(|hop| hop.thought(detail)).collect()
+}
+
+fn varied_level() -> impl Strategy<Value = Level> {
+    let family = (prop::sample::select(&Task::ALL), 2..=12usize, 4..=12usize).prop_map(|(task, rows, cols)| Family {
+        varied: true,
+        unsolvable: 0.3,
+        ..Family::new(task, Size { rows, cols })
+    });
+    (family, any::<u64>()).prop_map(|(family, seed)| family.generate(seed, 0, |_| true).unwrap())
+}
+
+/// Nano was taught by an expert with the same rules and tiles, and its drawings are within 0.2 of them.
+#[test]
+fn it_thinks_and_draws_as_nano_does() {
+    for name in ["lake4", "maze5", "maze8", "room5"] {
+        let file = |extension| test_file(&format!("golden/{name}.{extension}"));
+        let level = level(&std::fs::read_to_string(file("txt")).unwrap());
+        let golden: serde_json::Value = serde_json::from_slice(&std::fs::read(file("json")).unwrap()).unwrap();
+        assert_eq!(golden["thoughts"], serde_json::json!(thoughts(&level, false)));
+        for (index, hop) in level.expert_hops().enumerate() {
+            let (ours, nanos) = (
+                Latent::from_pixels(&hop.before.draw()).planar(),
+                tensor(&file("safetensors"), &format!("workspace.{index}")),
+            );
+            crate::support::Tolerance { worst: 0.3, rms: 0.03 }.check(&format!("{name} {index}"), &ours, &nanos);
+        }
+    }
+}
+
+#[test]
+fn it_gives_up_once_the_search_cannot_spread() {
+    let long_way_round = level("SHFFFFFFFG\n");
+    let search = "GUIDE: Search from the goal.\nDETAIL: low";
+    assert_eq!(thoughts(&long_way_round, true), [search, search, "ANSWER: no path"]);
+    assert_eq!(thoughts(&level("SFHG\n"), true), ["ANSWER: no path"]);
+}
+
+#[test]
+fn an_answer_of_no_path_is_judged_and_solves_nothing() {
+    let judge = |text, answer| {
+        let verdict = level(text).judge_with_answer(&[], Some(answer));
+        assert!(!verdict.solved);
+        verdict.reason
+    };
+    assert_eq!(judge("SHG\n", "No path."), "rightly answers that there is no path");
+    assert_eq!(judge("SFG\n", "no path"), "wrongly answers that there is no path");
+    assert_eq!(judge("SHG\n", "a path"), "the plan is empty");
+}
+
+proptest! {
+    #![proptest_config(seeded(128))]
+
+    #[test]
+    fn its_thoughts_solve_every_level_that_can_be(level in varied_level()) {
+        let thoughts: Vec<_> = thoughts(&level, true).iter().map(|text| Thought::parse(text)).collect();
+        let (last, drawings) = thoughts.split_last().unwrap();
+        let plan: Vec<_> = thoughts.iter().flat_map(|thought| thought.actions.clone()).collect();
+        prop_assert!(last.ends_episode() && !drawings.iter().any(Thought::ends_episode));
+        prop_assert_eq!(level.judge(&plan).solved, level.has_solution());
+        prop_assert_eq!(last.answer.as_deref().is_some_and(says_no_path), !level.has_solution());
+        let sharp: Vec<_> = (0..drawings.len()).filter(|&hop| drawings[hop].detail == Detail::High).collect();
+        prop_assert_eq!(sharp, Vec::from_iter(level.has_solution().then(|| drawings.len() - 1)));
+        prop_assert_eq!(Thought::parse(&level.expert_answer().0).plan, level.has_solution().then_some(plan));
+    }
+
+    #[test]
+    fn its_whole_route_can_be_read_back(level in varied_level()) {
+        prop_assume!(level.task() != Task::Room);
+        let (thought, route) = level.expert_answer();
+        prop_assert_eq!(level.read_route(&route), Thought::parse(&thought).plan.unwrap_or_default());
+    }
+
+    #[test]
+    fn every_hop_has_a_drawing_for_the_flow(level in varied_level(), seed: u64) {
+        let mut dice = Dice::new([seed; 4]);
+        for hop in level.expert_hops().map(|hop| hop.for_the_flow(&mut dice)) {
+            let (guide, after) = (hop.guide().unwrap(), hop.after().unwrap());
+            prop_assert!(guide.starts_with(" Search") || after.draw() != hop.before.draw());
+        }
+    }
+}
