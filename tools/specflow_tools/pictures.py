@@ -1,10 +1,13 @@
 """Pictures: test inputs, and conversion to and from the networks' floats."""
 
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
+
+FORMATS = ("PNG", "JPEG", "WEBP")
 
 
 def write_pictures(root: Path, sizes: dict[str, tuple[int, int]]) -> None:
@@ -22,8 +25,15 @@ def write_pictures(root: Path, sizes: dict[str, tuple[int, int]]) -> None:
         picture.save(root / name, optimize=True)
 
 
-def read_picture(path: Path) -> Image.Image:
-    return Image.open(path).convert("RGB")
+def read_picture(file: Path | BytesIO) -> Image.Image:
+    """As the engine reads it: upright, in 8 bits, and flattened onto white."""
+    picture = ImageOps.exif_transpose(Image.open(file, formats=FORMATS))
+    if picture.mode == "I;16":
+        # Pillow's own conversion clips at 255.
+        picture = Image.fromarray((np.array(picture) / 257).round().astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
 
 
 def to_floats(picture: Image.Image) -> torch.Tensor:

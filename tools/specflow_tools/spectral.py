@@ -23,20 +23,20 @@ def basis(side: int, device: torch.device) -> torch.Tensor:
 
 
 def dct(picture: torch.Tensor, side: int) -> torch.Tensor:
-    """[C, H, W] to [C, block row, block column, u, v]."""
+    """[..., H, W] to [..., block row, block column, u, v]."""
     matrix = basis(side, picture.device)
-    return matrix @ picture.unfold(1, side, side).unfold(2, side, side) @ matrix.T
+    return matrix @ picture.unfold(-2, side, side).unfold(-2, side, side) @ matrix.T
 
 
 def idct(coefficients: torch.Tensor) -> torch.Tensor:
     matrix = basis(coefficients.shape[-1], coefficients.device)
-    return (matrix.T @ coefficients @ matrix).transpose(2, 3).flatten(3).flatten(1, 2)
+    return (matrix.T @ coefficients @ matrix).transpose(-3, -2).flatten(-2).flatten(-3, -2)
 
 
 def pad(picture: torch.Tensor, block: int, bands: Sequence[int]) -> torch.Tensor:
     """Repeats the last row and column until the picture is whole blocks and every band is whole tokens."""
     multiple = block * (2 if any(side % 2 for side in bands) else 1)
-    _, height, width = picture.shape
+    height, width = picture.shape[-2:]
     return torch.nn.functional.pad(picture, (0, -width % multiple, 0, -height % multiple), mode="replicate")
 
 

@@ -20,9 +20,17 @@ def set_up() -> None:
     torch.set_grad_enabled(False)
     # cuDNN would otherwise run f32 convolutions with 10-bit mantissas.
     torch.backends.cudnn.allow_tf32 = False
+    silence_libraries()
+
+
+def silence_libraries() -> None:
     for library in (diffusers.utils, transformers.utils):
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
+
+
+def architecture_of(folder: Path) -> Any:
+    return getattr(transformers, read_json(folder / "config.json")["architectures"][0])
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,7 @@ class Runtime:
         return architecture.from_pretrained(folder, torch_dtype=self.dtype).to(self.device)
 
     def load_transformers(self, folder: Path) -> Any:
-        architecture = getattr(transformers, read_json(folder / "config.json")["architectures"][0])
-        return architecture.from_pretrained(folder, dtype=self.dtype).to(self.device)
+        return architecture_of(folder).from_pretrained(folder, dtype=self.dtype).to(self.device)
 
     def batch_of(self, item: torch.Tensor) -> torch.Tensor:
         return item[None].to(self.device, self.dtype)
@@ -61,17 +68,23 @@ class Reply:
     logits: torch.Tensor
 
 
+def load_processor(folder: Path) -> Any:
+    """A tokenizer, inside a processor if the model sees pictures."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if (template := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json(template)["chat_template"]
+    if not (folder / "preprocessor_config.json").exists():
+        return tokenizer
+    # The default image processor resizes with torchvision, which is not bit-equal to Pillow.
+    pillow = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    return StillProcessor(pillow, tokenizer, chat_template=tokenizer.chat_template)
+
+
 class LanguageModel:
     def __init__(self, runtime: Runtime, folder: Path, processor_folder: Path | None = None) -> None:
-        processor_folder = processor_folder or folder
         self.model = runtime.load_transformers(folder)
-        self.tokenizer = self.processor = transformers.AutoTokenizer.from_pretrained(processor_folder)
-        if (template := processor_folder / "chat_template.json").exists():
-            self.tokenizer.chat_template = read_json(template)["chat_template"]
-        if (processor_folder / "preprocessor_config.json").exists():
-            # The default image processor resizes with torchvision, which is not bit-equal to Pillow.
-            pillow = transformers.Qwen2VLImageProcessorPil.from_pretrained(processor_folder)
-            self.processor = StillProcessor(pillow, self.tokenizer)
+        self.processor = load_processor(processor_folder or folder)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
 
     def inputs(self, text: str, pictures: Sequence[Image.Image]) -> Any:
         if pictures:
@@ -139,16 +152,16 @@ class Vae:
 
 
 def pack(latent: torch.Tensor) -> torch.Tensor:
-    """[C, H, W] to a token for each 2 x 2 patch."""
-    return torch.nn.functional.pixel_unshuffle(latent, 2).flatten(1).T
+    """[..., C, H, W] to a token for each 2 x 2 patch."""
+    return torch.nn.functional.pixel_unshuffle(latent, 2).flatten(-2).mT
 
 
 def grid_of(latent: torch.Tensor) -> Grid:
-    return latent.shape[1] // 2, latent.shape[2] // 2
+    return latent.shape[-2] // 2, latent.shape[-1] // 2
 
 
 def unpack(tokens: torch.Tensor, grid: Grid) -> torch.Tensor:
-    return torch.nn.functional.pixel_shuffle(tokens.T.unflatten(1, grid), 2)
+    return torch.nn.functional.pixel_shuffle(tokens.mT.unflatten(-1, grid), 2)
 
 
 def resize_to_area(picture: Image.Image, area: int) -> Image.Image:

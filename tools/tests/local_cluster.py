@@ -23,8 +23,7 @@ class LocalCluster(Cluster):
         self.add_node(num_cpus=1, num_gpus=1, **NODE)
 
 
-@pytest.fixture(scope="session")
-def cluster() -> Iterator[LocalCluster]:
+def local_cluster() -> Iterator[LocalCluster]:
     with pytest.MonkeyPatch.context() as patch:
         # This process asks the clouds' metadata addresses even with the dashboard and usage statistics off.
         patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)

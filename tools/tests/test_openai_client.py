@@ -1,9 +1,8 @@
-"""`specflow serve` under the official `openai` client. SPECFLOW_BINARY names a binary other than the release build."""
+"""`specflow serve` under the official `openai` client."""
 
 import base64
 import io
 import json
-import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +10,9 @@ from pathlib import Path
 
 import openai
 import pytest
+from engine import BINARY, FIXTURES, GOLDEN
 from PIL import Image
 
-ROOT = Path(__file__).resolve().parents[2]
-BINARY = os.environ.get("SPECFLOW_BINARY", ROOT / "target/release/specflow")
-GOLDEN, FIXTURES = ROOT / "tests/golden", ROOT / "tests/fixtures"
 LAKE = json.loads((GOLDEN / "lake4.json").read_text())
 LEVEL = [{"role": "user", "content": (GOLDEN / "lake4.txt").read_text()}]
 PLAN = " ".join(LAKE["plan"])

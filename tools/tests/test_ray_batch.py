@@ -11,13 +11,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from conftest import LocalCluster
+from engine import BINARY
+from local_cluster import LocalCluster, local_cluster
 
 from specflow_tools.ray_batch import main
 from specflow_tools.ray_engine import Engine, EngineLostError
 
-BINARY = str(Path(__file__).parents[2] / "target/release/specflow")
 FLAGS = ["--device", "cpu", "--max-hops", "2", "--steps", "1", "--temperature", "3"]
+cluster = pytest.fixture(local_cluster, scope="module", name="cluster")
 
 
 def make_rows(count: int) -> list[dict[str, Any]]:

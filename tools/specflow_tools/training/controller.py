@@ -1,0 +1,133 @@
+"""The controller's objective: each row's thought, token by token, after the prompt that the engine would give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+
+from ..files import read_json
+from ..pictures import to_floats, to_picture
+from . import InputError
+from .framing import Framing
+from .loop import Measures, Task
+from .model_folder import Export, Manifest
+from .options import Controller
+from .prompts import HOLE, Inputs, Prompter
+from .rows import Role, Row, numbered_lines
+from .run import Run
+from .trainable import Trainable
+from .wear import Wear
+
+REWORDED_SHARE = 0.5
+
+
+def user_turn(text: str) -> list[dict[str, object]]:
+    """The picture stands last, so that the engine can keep the pages of the text."""
+    return [{"role": "user", "content": [{"type": "text", "text": text}, {"type": "image"}]}]
+
+
+class ControllerBatch(NamedTuple):
+    inputs: Inputs
+    # For each token of a thought: its row, the position that predicts it, and its id.
+    rows: torch.Tensor
+    positions: torch.Tensor
+    targets: torch.Tensor
+
+
+@dataclass(frozen=True)
+class PrepareController:
+    framing: Framing
+    prompter: Prompter
+    template: str
+    stop_token: int
+    wordings: Sequence[str]
+    # Behind a VAE, wear would need it in every worker. There the controller sees clean pictures.
+    wear: Wear | None
+
+    def __call__(self, rows: Sequence[Row], _dice: Random | None) -> ControllerBatch:
+        thoughts = [[*self.prompter.encode_text(row.thought or ""), self.stop_token] for row in rows]
+        prompts = [self.prompter.encode(self.template, self.text(row)) for row in rows]
+        whole = [prompt + thought[:-1] for prompt, thought in zip(prompts, thoughts, strict=True)]
+        inputs, lengths = self.prompter.inputs(
+            whole, [self.framing.controller_view(each) for each in self.workspaces(rows)]
+        )
+        tokens = [
+            (row, length - len(thought) + index, token)
+            for row, (length, thought) in enumerate(zip(lengths.tolist(), thoughts, strict=True))
+            for index, token in enumerate(thought)
+        ]
+        return ControllerBatch(inputs, *torch.tensor(tokens).T)
+
+    def text(self, row: Row) -> str:
+        is_reworded = self.wordings and torch.rand(()) < REWORDED_SHARE
+        return self.framing.controller_text(
+            row, self.wordings[torch.randint(len(self.wordings), ())] if is_reworded else None
+        )
+
+    def workspaces(self, rows: Sequence[Row]) -> list[Image.Image]:
+        if self.wear is None:
+            return [self.framing.workspace(row, "before") for row in rows]
+
+        def stack(role: Role) -> torch.Tensor:
+            return torch.stack([to_floats(self.framing.workspace(row, role)) for row in rows])
+
+        return [
+            to_picture(worn) for worn in self.wear(stack("before"), stack("first") if self.wear.needs_first else None)
+        ]
+
+
+def stop_token(run: Run) -> int:
+    folder = run.model.part("controller")
+    name = "generation_config.json" if (folder / "generation_config.json").exists() else "config.json"
+    match read_json(folder / name).get("eos_token_id"):
+        case int(token) | [int(token), *_]:
+            return token
+    raise InputError(f"{folder / name} has no eos_token_id")
+
+
+class ControllerTask(Task):
+    options: Controller
+
+    def __init__(self, run: Run, options: Controller) -> None:
+        super().__init__()
+        self.run, self.options, model = run, options, run.model
+        if options.new_tokens and options.is_lora:
+            raise InputError("a LoRA cannot learn new tokens: give --weights all")
+        self.prompter = Prompter(model.part("controller"), model.processor("controller"), options.new_tokens)
+        template = self.prompter.processor.apply_chat_template(
+            user_turn(HOLE), tokenize=False, add_generation_prompt=True
+        )
+        lines = numbered_lines(options.queries.read_bytes(), str(options.queries)) if options.queries else []
+        if options.queries and not lines:
+            raise InputError(f"{options.queries} has no queries")
+        wordings, wear = (
+            [line.strip() for _, line in lines],
+            None if model.manifest.vae else Wear.of(model.manifest, options),
+        )
+        self.prepare = PrepareController(run.framing, self.prompter, template, stop_token(run), wordings, wear)
+        self.controller = Trainable(run, "controller", options.weights)
+
+    def logits(self, batch: ControllerBatch) -> torch.Tensor:
+        """Only the thoughts', since a whole prompt's would take more memory than the network."""
+        network = self.controller.network
+        with self.run.autocast():
+            hidden = network.base_model(**batch.inputs, use_cache=False).last_hidden_state
+            return network.lm_head(hidden[batch.rows, batch.positions]).float()
+
+    def forward(self, batch: ControllerBatch) -> Measures:
+        logits, count = self.logits(batch), len(batch.inputs["input_ids"])
+        losses = torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none")
+        # Each row counts alike, so that the loss does not depend on how a batch is cut into passes.
+        loss = (losses / batch.rows.bincount()[batch.rows]).sum() / count
+        mistakes = batch.rows.bincount((logits.argmax(-1) != batch.targets).float())
+        return {"loss": loss, "right_thoughts": (mistakes == 0).float().mean()}
+
+    def export(self, export: Export) -> Manifest:
+        self.controller.export(export)
+        if self.options.new_tokens:
+            self.prompter.tokenizer.save(str(export.out / "controller" / "tokenizer.json"))
+        manifest = self.run.model.manifest
+        return manifest.changed({"reworded_queries": True} if self.options.queries else {})

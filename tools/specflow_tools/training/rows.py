@@ -1,0 +1,93 @@
+"""The rows of a data set: one hop each, as `specflow dataset` writes them or as users bring them."""
+
+import base64
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+from typing import Literal
+
+from PIL import ExifTags, Image
+from pydantic import BaseModel
+
+from ..pictures import FORMATS, read_picture
+from . import InputError
+from .options import Task, describe
+
+Part = Literal["flow", "controller"]
+Role = Literal["first", "before", "after"]
+# The EXIF orientations from this one on swap a picture's sides.
+FIRST_SIDEWAYS = 5
+
+
+class Row(BaseModel):
+    before: str
+    after: str | None = None
+    first: str | None = None
+    guide: str | None = None
+    thought: str | None = None
+    query: str | None = None
+    trace: list[str] = []
+    task: Task | None = None
+    # Not from the file: the folder that its pictures' names start from, and its place for messages.
+    folder: Path
+    place: str
+
+    @property
+    def is_whole_route(self) -> bool:
+        return self.task is not None and self.after is not None and self.guide is None
+
+    def teaches(self, part: Part) -> bool:
+        if part == "controller":
+            if self.thought is not None and self.query is None:
+                raise InputError(f"{self.place}: a row with a thought needs a query")
+            return self.thought is not None
+        if (self.after is None) != (self.guide is None) and not self.is_whole_route:
+            raise InputError(f"{self.place}: a drawing needs both `guide` and `after`")
+        return self.after is not None
+
+    @contextmanager
+    def file(self, role: Role) -> Iterator[Path | BytesIO]:
+        name = getattr(self, role) or self.before
+        try:
+            if name.startswith("data:"):
+                yield BytesIO(base64.b64decode(name.partition(";base64,")[2]))
+            else:
+                yield self.folder / name.replace("\\", "/")
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            raise InputError(f"{self.place}: cannot read `{role}` as a PNG, JPEG or WebP picture: {error}") from error
+
+    def picture(self, role: Role) -> Image.Image:
+        with self.file(role) as file:
+            return read_picture(file)
+
+    def size(self, role: Role) -> tuple[int, int]:
+        """The upright width and height."""
+        with self.file(role) as file, Image.open(file, formats=FORMATS) as picture:
+            is_sideways = picture.getexif().get(ExifTags.Base.Orientation, 1) >= FIRST_SIDEWAYS
+            return (picture.height, picture.width) if is_sideways else picture.size
+
+
+def numbered_lines(content: bytes, name: str) -> list[tuple[int, str]]:
+    """Those that are not blank."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is neither UTF-8 nor UTF-16: {error}") from error
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def parse_rows(content: bytes, name: str, folder: Path) -> list[Row]:
+    rows = []
+    for number, line in numbered_lines(content, name):
+        place = f"{name}, line {number}"
+        try:
+            fields = json.loads(line)
+            if not isinstance(fields, dict):
+                raise ValueError("a row must be a JSON object")
+            rows.append(Row.model_validate(fields | {"folder": folder, "place": place}))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{place}: {describe(error)}") from error
+    return rows
