@@ -21,8 +21,9 @@ use crate::tasks::{self, Dice, Family, Level, Size, Split, Task};
 
 const ROWS_FILE: &str = "hops.jsonl";
 const PICTURES_FOLDER: &str = "pictures";
-/// Episodes that each thread makes between two writes. A long one is tens of megabytes.
-const EPISODES_PER_THREAD: usize = 8;
+/// Episodes that each thread makes between two writes, if one row is kept of each or all, which may be 100 MB.
+const SAMPLES_PER_THREAD: usize = 32;
+const EPISODES_PER_THREAD: usize = 2;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -122,7 +123,8 @@ impl Dataset {
         keep: impl Fn(u64, usize, Vec<u8>) -> Result<String> + Sync,
         progress: impl Fn(u64),
     ) -> Result<()> {
-        let (mut out, at_once) = (BufWriter::new(out), EPISODES_PER_THREAD * rayon::current_num_threads());
+        let per_thread = if self.options.sample.is_some() { SAMPLES_PER_THREAD } else { EPISODES_PER_THREAD };
+        let (mut out, at_once) = (BufWriter::new(out), per_thread * rayon::current_num_threads());
         for start in (0..self.episodes()).step_by(at_once) {
             let end = self.episodes().min(start.saturating_add(at_once as u64));
             let lines = |number| self.lines(number, |hop, picture| keep(number, hop, png(picture)?));
@@ -173,6 +175,10 @@ fn families(options: &Options) -> Result<Vec<Family>> {
 
 fn png(picture: &RgbImage) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    picture.write_with_encoder(PngEncoder::new_with_quality(&mut bytes, CompressionType::Fast, FilterType::Up))?;
+    picture.write_with_encoder(PngEncoder::new_with_quality(
+        &mut bytes,
+        CompressionType::Level(1),
+        FilterType::NoFilter,
+    ))?;
     Ok(bytes)
 }

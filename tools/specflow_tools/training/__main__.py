@@ -17,11 +17,15 @@ def train(options: Flow | Controller | Grpo) -> None:
     from .controller import ControllerTask
     from .flow import FlowTask
     from .loop import fit
+    from .model_folder import MANIFEST
     from .run import Run
 
     silence_libraries()
     with Run(options) as run:
-        if isinstance(options, Grpo):
+        if (options.out / MANIFEST).exists():
+            # An engine may be running from its files.
+            print(f"{options.out} is already trained", file=sys.stderr)
+        elif isinstance(options, Grpo):
             from .grpo import fit_policy
 
             fit_policy(run, options)

@@ -67,8 +67,8 @@ class Records(transformers.TrainerCallback):
         if state.is_world_process_zero:
             self.run.write_curves(state.log_history)
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.is_world_process_zero:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_save and state.is_world_process_zero:
             self.run.begin()
 
 

@@ -109,7 +109,8 @@ class Loop:
     def resume(self) -> None:
         state = torch.load(self.checkpoint, map_location="cpu")
         self.step, self.curves = state["step"], state["curves"]
-        self.task.load_state_dict(state["parameters"], strict=False)
+        for name, parameter in self.parameters.items():
+            parameter.data.copy_(state["parameters"][name])
         for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
 

@@ -18,8 +18,10 @@ from .options import Schedule, describe
 MANIFEST = "specflow.json"
 PARTS = ("controller", "controller_processor", "transformer", "text_encoder", "processor", "vae", "scheduler")
 PROCESSORS = {"controller": "controller_processor", "text_encoder": "processor"}
+PROCESSOR_FILES = ("tokenizer", "chat_template", "preprocessor", "video_preprocessor", "special_tokens", "added_tokens")
 LORAS = {"transformer": "loras", "controller": "controller_loras"}
 HUB_ID = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<inside>.+))?")
+STRENGTH = re.compile(r":[-+.\deE]+$")
 
 
 class Manifest(BaseModel, extra="allow", frozen=True):
@@ -119,23 +121,22 @@ class Export:
         """The part's LoRAs must have been merged into it."""
         save(self.out / part)
         self.replaced[part] = part
-        sources = [self.source.part(part)]
         if part in PROCESSORS and getattr(self.source.manifest, PROCESSORS[part]):
-            sources.append(self.source.processor(part))
             self.replaced[PROCESSORS[part]] = None
         if part in LORAS and getattr(self.source.manifest, LORAS[part]):
             self.replaced[LORAS[part]] = []
-        for folder in sources:
-            settings = (file for file in folder.iterdir() if file.suffix in (".json", ".jinja", ".txt"))
-            for file in settings:
-                if not file.name.endswith(".index.json"):
-                    shutil.copyfile(file, self.out / part / file.name)
+        # The libraries write configs in their newest dialect, and training changes nothing in them.
+        for file in self.source.part(part).glob("*config.json"):
+            shutil.copyfile(file, self.out / part / file.name)
+        for file in self.source.processor(part).iterdir() if part in PROCESSORS else []:
+            if file.name.startswith(PROCESSOR_FILES):
+                shutil.copyfile(file, self.out / part / file.name)
 
     def carry(self, name: str, new_name: str) -> str:
         """A LoRA refers to its base. Any other model gets copies of the folders that lay inside its source."""
-        source = self.source.path / name
-        if not (source.exists() or ((self.source.path / name.rpartition(":")[0]).exists() and ":" in name)):
+        if not (self.source.path / STRENGTH.sub("", name)).exists():
             return name
+        source = self.source.path / name
         if self.new_loras or Path(name).is_absolute() or not source.is_dir():
             return str(source.resolve())
         shutil.copytree(source, self.out / new_name, copy_function=shutil.copyfile, dirs_exist_ok=True)

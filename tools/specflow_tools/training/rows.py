@@ -19,6 +19,7 @@ Part = Literal["flow", "controller"]
 Role = Literal["first", "before", "after"]
 # The EXIF orientations from this one on swap a picture's sides.
 FIRST_SIDEWAYS = 5
+ONE_OBJECT = "each line must be one JSON object"
 
 
 class Row(BaseModel):
@@ -36,7 +37,8 @@ class Row(BaseModel):
 
     @property
     def is_whole_route(self) -> bool:
-        return self.task is not None and self.after is not None and self.guide is None
+        answers = (self.thought or "").startswith(("ACTION_PLAN:", "ANSWER:"))
+        return answers and self.task is not None and self.after is not None and self.guide is None
 
     def teaches(self, part: Part) -> bool:
         if part == "controller":
@@ -86,8 +88,10 @@ def parse_rows(content: bytes, name: str, folder: Path) -> list[Row]:
         try:
             fields = json.loads(line)
             if not isinstance(fields, dict):
-                raise ValueError("a row must be a JSON object")
+                raise ValueError(ONE_OBJECT)
             rows.append(Row.model_validate(fields | {"folder": folder, "place": place}))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{place}: {ONE_OBJECT} ({error.msg} at column {error.colno})") from error
         except (ValueError, RecursionError) as error:
             raise InputError(f"{place}: {describe(error)}") from error
     return rows

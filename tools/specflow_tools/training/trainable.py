@@ -9,7 +9,7 @@ import peft
 import torch
 
 from . import InputError
-from .model_folder import LORAS, Export
+from .model_folder import LORAS, STRENGTH, Export
 from .run import Run
 from .scratch import new_language_model, new_transformer
 
@@ -39,9 +39,12 @@ class Trainable(torch.nn.Module):
 
     def export(self, export: Export) -> None:
         if self.weights == "lora":
-            export.add_lora(self.part, lambda folder: self.adapted.save_pretrained(folder, save_embedding_layers=False))
+            export.add_lora(self.part, self.save_lora)
         elif self.weights != "frozen":
             export.replace(self.part, self.save_whole)
+
+    def save_lora(self, folder: Path) -> None:
+        self.adapted.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
 
     def save_whole(self, folder: Path) -> None:
         """Rounds the weights in place, to what the engine runs."""
@@ -64,7 +67,7 @@ def load(run: Run, part: str, weights: str) -> Any:
     else:
         network = runtime.load_transformers(folder)
     for name in getattr(run.model.manifest, LORAS[part]) if part in LORAS else []:
-        if ":" in name[2:] or not ((adapter := run.model.locate(name)) / "adapter_config.json").is_file():
+        if STRENGTH.search(name) or not ((adapter := run.model.locate(name)) / "adapter_config.json").is_file():
             raise InputError(
                 f"the {part} has the LoRA {name}, and training goes on only from PEFT folders at strength 1"
             )

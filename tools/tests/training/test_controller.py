@@ -2,12 +2,13 @@
 
 import base64
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from engine import FIXTURES, GOLDEN, ROOT, specflow
-from toys import assert_refused, curves, distance, small_qwen, toy, train, trainer
+from toys import assert_refused, distance, small_qwen, toy, train, trainer
 
 from specflow_tools.files import read_json
 from specflow_tools.training.grpo import actions_of, prefix_share
@@ -99,7 +100,11 @@ def test_grpo_raises_the_reward(weights, tmp_path, capsys):
     plans = [specflow("solve", LAKE["before"], "--model", model, "--json")["plan"] for model in (start, out)]
     assert plans[0] != plans[1] == ["D"]
 
-    # Run again, it finds its last checkpoint and has nothing left to do.
-    train(f"{line} --save-every 7", start, out)
-    assert [point["reward"] for point in curves(out) if "reward" in point] == rewards
+    # As if it had been stopped after its first checkpoint.
+    shutil.rmtree(out / "training/checkpoint-14")
+    (out / "specflow.json").unlink()
+    capsys.readouterr()
+    resumed = [point["reward"] for point in train(f"{line} --save-every 7", start, out) if "reward" in point]
+    assert resumed[:3] == rewards[:3] and resumed[-1] > rewards[0] + 0.3
+    assert capsys.readouterr().out.count("'reward':") == 4
     assert_refused(capsys, f"{line} --kl 1", start, out, "kl was 0.01")

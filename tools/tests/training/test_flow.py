@@ -47,7 +47,7 @@ def engines_noise(model, folder):
 def own_drawing(task, thought, noise):
     guide = thought and directives(thought)["GUIDE"]
     query = read_json(GOLDEN / "lake4.json")["query"]
-    fields = {"task": "lake", "query": query, "guide": guide, "thought": thought}
+    fields = {"task": "lake", "query": query, "guide": guide, "thought": thought or "ACTION_PLAN:"}
     row = Row(before="lake4.png", after="lake4.png", folder=GOLDEN, place="", **fields)
     scene = task.scene(task.prepare([row], None), Wear(task.settings, 0, 0))
     return idct(task.draw(scene, None if noise is None else scene.hop.coefficients(noise[None])))[0]
@@ -105,6 +105,13 @@ def test_a_lora_on_qwen_image_edit(mode, settings, tmp_path):
     model = small_qwen(tmp_path / "model", **WITH_NANOS_CONTROLLER, **settings)
     out = check(f"{LORA} {mode}", model, tmp_path)
     assert {path.name for path in out.iterdir()} == {"specflow.json", "training", "transformer-lora"}
+
+
+def test_a_part_trained_whole_takes_in_its_lora_and_its_processor(tmp_path):
+    model, first = small_qwen(tmp_path / "model", **WITH_NANOS_CONTROLLER), tmp_path / "first"
+    train(f"{LORA} --steps 3 --task lake --size 4", model, first)
+    out = check("flow --weights all --steps 8 --learning-rate 1e-3", first, tmp_path)
+    assert (read_json(out / "specflow.json")["loras"], read_json(out / "specflow.json")["processor"]) == ([], None)
 
 
 def test_whole_routes_train_image_mode(tmp_path):

@@ -55,11 +55,12 @@ def test_pictures_are_read_as_the_engine_reads_them(tmp_path):
 @pytest.mark.parametrize(
     ("second", "cause"),
     [
-        ("{", "Expecting"),
+        ("# A comment", "one JSON object"),
         ("[1]", "JSON object"),
         ("[" * 100_000, "recursion"),
         (lines({"Before": LAKE}), "before: Field required"),
         (lines({"before": LAKE, "after": LAKE, "prompt": "Draw."}), "both `guide` and `after`"),
+        (lines({"before": LAKE, "after": LAKE, "task": "lake"}), "both `guide` and `after`"),
         (lines(PAIR | {"after": MAZE}), "(40, 40)"),
         (lines(PAIR | {"after": "missing.png"}), "missing.png"),
         (lines(PAIR | {"after": "hops.jsonl"}), "cannot read `after`"),

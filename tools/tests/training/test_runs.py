@@ -7,9 +7,7 @@ import sys
 
 import filelock
 import pytest
-import torch
 from engine import specflow
-from safetensors.torch import load_file
 from toys import arguments, assert_refused, curves, toy, train
 
 from specflow_tools.training.__main__ import main
@@ -77,12 +75,12 @@ def test_a_folder_is_written_by_one_run_only(model, tmp_path, capsys):
     assert_refused(capsys, FLOW, model, model, "not empty")
     out = tmp_path / "out"
     train(FLOW, model, out)
-    before = load_file(out / WEIGHTS)
+    written = (out / WEIGHTS).stat().st_mtime_ns
     assert_refused(capsys, f"{FLOW} --learning-rate 1", model, out, "learning_rate was 0.0001")
     with filelock.FileLock(out / "training/lock"):
         assert_refused(capsys, FLOW, model, out, "another run")
     train(FLOW, model, out)
-    assert all(torch.equal(value, before[name]) for name, value in load_file(out / WEIGHTS).items())
+    assert (out / WEIGHTS).stat().st_mtime_ns == written and "already trained" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
