@@ -15,7 +15,7 @@ const MOST_TOKENS: usize = 1024;
 /// Token by token, because a prefill gives only its last logits. A row's bits do not depend on how a text is cut.
 fn perplexity(device: &Device, folder: &Folder, text: &str, prefills: bool) -> Result<f64> {
     let mut model = LanguageModel::load(device, folder, folder, &[], Purpose::Generate, MOST_TOKENS / PAGE_TOKENS)?;
-    let mut ids = model.tokenizer.encode_text(text)?;
+    let mut ids = model.prompter.tokenizer.encode_text(text)?;
     ids.truncate(MOST_TOKENS);
     let (mut sequence, mut surprise) = (model.decoder.pool().sequence(), 0.0);
     ensure!(ids.len() > 1 && sequence.reserve(ids.len()), "the text is too short");

@@ -24,6 +24,7 @@ pub mod kv;
 pub mod measure;
 pub mod models;
 pub mod openai;
+mod panics;
 pub mod picture;
 pub mod server;
 pub mod solver;

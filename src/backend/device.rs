@@ -41,7 +41,7 @@ pub struct Device {
 }
 
 impl Device {
-    fn new(backend: impl Backend + 'static) -> Self {
+    pub(super) fn new(backend: impl Backend + 'static) -> Self {
         Self { backend: Rc::new(backend), quantization: Quantization::None }
     }
 

@@ -7,6 +7,8 @@ mod cuda;
 mod device;
 mod diagnosis;
 mod dry_run;
+#[cfg(test)]
+pub(crate) mod faulty;
 pub mod fp8;
 pub mod instruments;
 pub mod ops;

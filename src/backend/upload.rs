@@ -12,12 +12,22 @@ use super::ops::Weight;
 use super::{DType, Device, Tensor, fp8};
 
 const ROWS_PER_TASK: usize = 16;
+const BYTES_PER_TASK: usize = 128 << 10;
 
 fn values(row: &[u8]) -> impl Iterator<Item = f32> {
     row.as_chunks().0.iter().map(|&bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16))
 }
 
 impl Device {
+    /// Lets threads write each row of `target`, and the gap after it, straight to where the device takes it from.
+    pub fn fill_rows(&self, target: &Tensor, fill: impl Fn(usize, &mut [u8]) + Sync) -> Result<()> {
+        let row_bytes = target.dtype().bytes() * target.stride();
+        self.backend.write(target, target.bytes(), row_bytes, &|offset, piece| {
+            let rows = piece.par_chunks_mut(row_bytes).enumerate().with_min_len(BYTES_PER_TASK.div_ceil(row_bytes));
+            rows.for_each(|(index, row)| fill(offset / row_bytes + index, row));
+        })
+    }
+
     /// `convert` gets each row's number and its place, and fills the start of that. Without any bytes all stays zero.
     fn upload(
         &self,
@@ -27,18 +37,14 @@ impl Device {
         convert: impl Fn(usize, &mut [u8]) + Sync,
     ) -> Result<Tensor> {
         let tensor = self.zeros(dtype, rows.len(), cols)?;
-        let row_bytes = dtype.bytes() * tensor.stride();
         // Most of the time goes to faulting a mapped file's pages in, which threads do side by side.
-        let fill = |offset: usize, piece: &mut [u8]| {
-            piece.par_chunks_mut(row_bytes).enumerate().with_min_len(ROWS_PER_TASK).for_each(|(index, target)| {
-                let row = offset / row_bytes + index;
-                let (start, rest) = target.split_at_mut(rows[row].len() / size_of::<bf16>() * dtype.bytes());
-                convert(row, start);
-                rest.fill(0);
-            });
+        let fill = |row: usize, target: &mut [u8]| {
+            let (start, rest) = target.split_at_mut(rows[row].len() / size_of::<bf16>() * dtype.bytes());
+            convert(row, start);
+            rest.fill(0);
         };
         if rows.iter().any(|row| !row.is_empty()) {
-            self.backend.write(&tensor, tensor.bytes(), row_bytes, &fill)?;
+            self.fill_rows(&tensor, fill)?;
         }
         Ok(tensor)
     }

@@ -6,11 +6,11 @@ use rayon::prelude::*;
 
 use super::answer::{Answer, Failure};
 use super::job::{Options, print};
-use super::pipeline::contained;
 use super::results::{cannot_write, check_output, open_finished};
 use super::row::Row;
 use super::{Job, Tally};
 use crate::engine::{MemoryPlan, Platform, Sampling};
+use crate::panics::contained;
 use crate::staging;
 
 impl Job {

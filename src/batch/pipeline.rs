@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -17,6 +16,7 @@ use super::answer::{Answer, Failure};
 use super::prepare::{Finish, Preparer};
 use super::row::{Label, Row};
 use crate::engine::{Event, Output, Service, Submission, Work, WrittenToken};
+use crate::panics::contained;
 
 /// For each row that the engines can run, one more is made ready.
 const ROWS_PER_SEAT: usize = 2;
@@ -35,6 +35,8 @@ pub struct Pipeline<'a> {
 
 enum Stage {
     Prepared(Result<(Work, Finish)>),
+    Started,
+    Deferred,
     Ran(Result<Output>, Vec<WrittenToken>, Finish),
     Finished(Result<Value>),
 }
@@ -43,6 +45,8 @@ struct Flight {
     label: Label,
     /// The clock starts with a seat, since waiting for one is no fault of the row's.
     seated: Option<Instant>,
+    /// The clock also waits while the row is in the engines' queue, and starts anew when it leaves it.
+    is_queued: bool,
     submission: Option<Submission>,
 }
 
@@ -102,7 +106,8 @@ struct Flights<'a> {
 impl Flights<'_> {
     fn admit(&mut self, row: Row, preparer: Arc<Preparer>) {
         let line = row.label.line;
-        self.by_line.insert(line, Flight { label: row.label.clone(), seated: None, submission: None });
+        self.by_line
+            .insert(line, Flight { label: row.label.clone(), seated: None, is_queued: false, submission: None });
         self.spawn(line, Stage::Prepared, move || preparer.prepare(row));
     }
 
@@ -122,7 +127,10 @@ impl Flights<'_> {
         let result = match stage {
             Stage::Prepared(Ok((work, finish))) => {
                 let (report, mut finish, mut tokens) = (self.report.clone(), Some(finish), Vec::new());
+                flight.is_queued = true;
                 flight.submission = Some(self.service.submit(work, move |event| match event {
+                    Event::Started => _ = report.send((line, Stage::Started)),
+                    Event::Deferred => _ = report.send((line, Stage::Deferred)),
                     Event::Token(token) => tokens.push(token),
                     Event::Finished(output) => {
                         if let Some(finish) = finish.take() {
@@ -131,6 +139,14 @@ impl Flights<'_> {
                     }
                     Event::Thought(_) | Event::Step => {}
                 }));
+                return None;
+            }
+            Stage::Started => {
+                (flight.seated, flight.is_queued) = (Some(Instant::now()), false);
+                return None;
+            }
+            Stage::Deferred => {
+                flight.is_queued = true;
                 return None;
             }
             Stage::Ran(Ok(output), tokens, finish) => {
@@ -154,19 +170,15 @@ impl Flights<'_> {
         None
     }
 
-    /// The engines take rows in order, so the oldest are those with a seat.
+    /// The oldest rows have a seat even before an engine takes them, so that a read which hangs is timed.
     fn overdue(&mut self, seats: usize, timeout: Duration) -> Vec<Answer> {
         let now = Instant::now();
         self.by_line.values_mut().take(seats).for_each(|flight| _ = flight.seated.get_or_insert(now));
-        let late = self.by_line.extract_if(.., |_, flight| flight.seated.is_some_and(|since| now - since >= timeout));
+        let is_late = |flight: &Flight| !flight.is_queued && flight.seated.is_some_and(|since| now - since >= timeout);
+        let late = self.by_line.extract_if(.., |_, flight| is_late(flight));
         let seconds = timeout.as_secs_f64();
         late.map(|(_, flight)| Answer { label: flight.label, result: Err(Failure::TimedOut { seconds }) }).collect()
     }
-}
-
-/// A picture that makes its decoder panic would otherwise end every run at the same row.
-pub fn contained<T>(task: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(task)).unwrap_or_else(|_| Err(anyhow!("the row caused a panic")))
 }
 
 fn is_out_of_space(error: &Error) -> bool {

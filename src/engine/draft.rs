@@ -1,15 +1,18 @@
 //! A text being written, and how each of its tokens is chosen.
 
-use anyhow::{Result, ensure};
+use std::sync::Arc;
+
+use anyhow::Result;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
+use super::chat::Chat;
 use super::sampling::log_probabilities;
 use super::{Ending, Logprob, Sampling, Watch, WrittenToken};
 use crate::kv::{Key, Sequence};
 use crate::models::decoder::Token;
-use crate::models::language::Prompt;
-use crate::models::tokenizer::{TextStream, Tokenizer};
+use crate::models::prompt::Prompt;
+use crate::models::tokenizer::TextStream;
 
 /// Keeps a text's random numbers apart from the noise that the same seed draws.
 const TOKEN_STREAM: u64 = 1;
@@ -27,122 +30,118 @@ fn lookup(context: &[Key], most: usize) -> Vec<Key> {
     context[start..].iter().copied().take_while(|key| key.text().is_some()).take(most).collect()
 }
 
-/// What a draft keeps and tells beside its tokens.
+/// How tokens are chosen, and what is kept and told beside them.
 #[derive(Clone, Copy)]
-pub(super) struct Observation {
+pub(super) struct Style {
+    pub sampling: Sampling,
+    pub seed: u64,
     pub watch: Watch,
     pub record: bool,
+}
+
+/// One text to write.
+#[derive(Clone)]
+pub(super) struct Assignment {
+    pub prompt: Arc<Prompt>,
+    /// At least one.
+    pub max_tokens: usize,
+    /// If there are any, the tokens follow one of these.
+    pub allowed: Vec<Vec<u32>>,
 }
 
 /// Its cache and its random numbers outlive one text, and serve the next.
 pub(super) struct Draft {
     pub sequence: Sequence,
-    pub prompt: Option<Prompt>,
-    /// The closing token included.
-    pub tokens: Vec<u32>,
-    pub max_tokens: usize,
-    /// If there are any, the tokens follow one of these.
-    pub allowed: Vec<Vec<u32>>,
-    /// It is an error if the logits had a NaN.
-    pub ending: Option<Result<Ending>>,
-    pub logits: Vec<f32>,
-    /// Those that have not been passed on yet.
-    pub written: Vec<WrittenToken>,
-    sampling: Sampling,
-    observation: Observation,
-    random: ChaCha8Rng,
-    stream: Option<TextStream>,
+    pub text: Text,
 }
 
 impl Draft {
-    pub fn new(sequence: Sequence, sampling: Sampling, seed: u64, observation: Observation) -> Result<Self> {
-        sampling.check()?;
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
+    pub fn new(sequence: Sequence, style: Style, assignment: Assignment) -> Self {
+        let mut random = ChaCha8Rng::seed_from_u64(style.seed);
         random.set_stream(TOKEN_STREAM);
-        let (tokens, allowed, logits, written) = Default::default();
-        Ok(Self {
-            sequence,
-            prompt: None,
-            tokens,
-            max_tokens: 0,
-            allowed,
-            ending: None,
-            logits,
-            written,
-            sampling,
-            observation,
-            random,
-            stream: None,
-        })
+        let (tokens, logits, written) = Default::default();
+        Self { sequence, text: Text { assignment, tokens, ending: None, logits, written, style, random, stream: None } }
     }
 
-    pub fn begin(&mut self, prompt: Prompt, max_tokens: usize, allowed: Vec<Vec<u32>>) -> Result<()> {
-        ensure!(max_tokens > 0, "a reply needs at least one token");
-        (self.prompt, self.max_tokens, self.allowed) = (Some(prompt), max_tokens, allowed);
-        (self.tokens, self.ending, self.stream) = (Vec::new(), None, None);
-        Ok(())
-    }
-
-    pub fn prompt_tokens(&self) -> usize {
-        self.prompt.as_ref().map_or(0, |prompt| prompt.keys.len())
+    pub fn begin(&mut self, assignment: Assignment) {
+        let text = &mut self.text;
+        (text.assignment, text.ending, text.stream) = (assignment, None, None);
+        text.tokens.clear();
     }
 
     /// Holds pages for the whole text, so that it is never stopped halfway: tokens that were decoded once would not
     /// come out bit for bit the same from a prefill.
     pub fn reserve(&mut self) -> bool {
-        self.sequence.reuse_for(self.prompt.as_ref().map_or(&[], |prompt| &prompt.keys));
-        self.sequence.reserve(self.prompt_tokens() + self.max_tokens)
+        let Assignment { prompt, max_tokens, .. } = &self.text.assignment;
+        self.sequence.reuse_for(&prompt.keys);
+        self.sequence.reserve(prompt.keys.len() + max_tokens)
     }
 
     /// Adds the last token to the sequence, and up to `most_guesses` that may follow it.
     pub fn next_inputs(&mut self, most_guesses: usize) -> Vec<Token> {
-        let (index, first) = (self.tokens.len() - 1, self.prompt.as_ref().map_or(0, |prompt| prompt.next_position));
-        let start = self.sequence.keys().len();
-        self.sequence.extend(&[Key::Text(self.tokens[index])]);
-        let guesses = lookup(self.sequence.keys(), most_guesses.min(self.max_tokens - self.tokens.len() - 1));
+        let Text { assignment, tokens, .. } = &self.text;
+        let (index, start) = (tokens.len() - 1, self.sequence.keys().len());
+        self.sequence.extend(&[Key::Text(tokens[index])]);
+        let guesses = lookup(self.sequence.keys(), most_guesses.min(assignment.max_tokens - tokens.len() - 1));
         self.sequence.extend(&guesses);
         let ids = self.sequence.keys()[start..].iter().filter_map(|key| key.text());
-        ids.zip(first + index as i32..).map(|(id, position)| Token::text(id, position)).collect()
+        ids.zip(assignment.prompt.next_position + index as i32..)
+            .map(|(id, position)| Token::text(id, position))
+            .collect()
+    }
+}
+
+/// All of a draft but its cache, so that other threads can choose its tokens.
+pub(super) struct Text {
+    pub assignment: Assignment,
+    /// The closing token included.
+    pub tokens: Vec<u32>,
+    /// It is an error if the logits had a NaN.
+    pub ending: Option<Result<Ending>>,
+    pub logits: Vec<f32>,
+    /// Those that have not been passed on yet.
+    pub written: Vec<WrittenToken>,
+    style: Style,
+    random: ChaCha8Rng,
+    stream: Option<TextStream>,
+}
+
+impl Text {
+    pub fn prompt_tokens(&self) -> usize {
+        self.assignment.prompt.keys.len()
     }
 
     /// Whether the device's argmax is not enough.
     pub fn needs_logits(&self) -> bool {
-        let Observation { watch, record } = self.observation;
-        record || matches!(watch, Watch::Logprobs(_)) || self.allowed.len() > 1 || !self.sampling.is_argmax()
+        let Style { sampling, watch, record, .. } = self.style;
+        record || matches!(watch, Watch::Logprobs(_)) || self.assignment.allowed.len() > 1 || !sampling.is_argmax()
     }
 
     /// `logits` may be empty unless they are needed.
-    pub fn take_token(
-        &mut self,
-        greedy: u32,
-        logits: &[f32],
-        stop_tokens: &[u32],
-        tokenizer: &Tokenizer,
-    ) -> Result<()> {
+    pub fn take_token(&mut self, greedy: u32, logits: &[f32], chat: &Chat) -> Result<()> {
+        let (Assignment { prompt, max_tokens, allowed }, tokenizer) = (&self.assignment, &chat.prompter.tokenizer);
         let next = |tokens: &Vec<u32>| tokens.strip_prefix(&self.tokens[..])?.first().copied();
-        let allowed: Vec<u32> = self.allowed.iter().filter_map(next).collect();
+        let allowed: Vec<u32> = allowed.iter().filter_map(next).collect();
         let id = match allowed[..] {
             [only] => only,
             _ if logits.is_empty() => greedy,
-            _ => self.sampling.draw(
-                logits,
-                &allowed,
-                self.sequence.keys().iter().filter_map(|key| key.text()),
-                &mut self.random,
-            ),
+            _ => {
+                let context = prompt.keys.iter().filter_map(|key| key.text()).chain(self.tokens.iter().copied());
+                self.style.sampling.draw(logits, &allowed, context, &mut self.random)
+            }
         };
         self.tokens.push(id);
-        let stops = stop_tokens.contains(&id);
+        let stops = chat.stop_tokens.contains(&id);
         self.ending = if stops {
             Some(Ok(Ending::Stop))
         } else {
-            (self.tokens.len() == self.max_tokens).then_some(Ok(Ending::Length))
+            (self.tokens.len() == *max_tokens).then_some(Ok(Ending::Length))
         };
-        if self.observation.record {
+        if self.style.record {
             self.logits.extend(logits);
         }
-        if self.observation.watch != Watch::Nothing && !stops {
-            let likeliest = if let Watch::Logprobs(count) = self.observation.watch {
+        if self.style.watch != Watch::Nothing && !stops {
+            let likeliest = if let Watch::Logprobs(count) = self.style.watch {
                 log_probabilities(logits, id, count)
             } else {
                 Vec::new()

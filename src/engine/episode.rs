@@ -5,14 +5,15 @@ use std::sync::Arc;
 use anyhow::Result;
 use image::RgbImage;
 
-use super::draft::Draft;
+use super::chat::Chat;
+use super::conditions::Brief;
+use super::draft::{Assignment, Draft};
+use super::intake::Intake;
 use super::job::Next;
-use super::painter::Brief;
 use super::sizing::fit;
-use super::writer::Writer;
 use super::{Condition, Cost, FinishReason, Hop, Mode, Outcome, Recording, Request, Settings, Thought};
-use crate::models::language::Picture;
 use crate::models::latent::Latent;
+use crate::models::prompt::Picture;
 use crate::models::tokenizer::{Part, Role};
 
 /// A redrawn picture counts as unchanged if no pixel moves by more levels than this. A flow never copies exactly.
@@ -20,6 +21,7 @@ const UNCHANGED_LEVELS: u8 = 48;
 /// An episode ends after this many hops in a row that change nothing.
 const STALL_HOPS: usize = 2;
 
+#[derive(Clone)]
 pub(super) struct Episode {
     settings: Settings,
     query: String,
@@ -29,8 +31,9 @@ pub(super) struct Episode {
     view_area: Option<u32>,
     /// The pictures of the controller's prompt, oldest first.
     views: Vec<Picture>,
-    picture: Arc<RgbImage>,
-    latent: Latent,
+    pub picture: Arc<RgbImage>,
+    /// Only for recordings.
+    latent: Option<Latent>,
     picture_changed: bool,
     idle_hops: usize,
     thought: Thought,
@@ -41,12 +44,11 @@ pub(super) struct Episode {
 }
 
 impl Episode {
-    /// `latent` is the request's picture. The controller sees at most `view_area` pixels of it.
-    pub fn new(request: Request, latent: Latent, view_area: Option<u32>) -> Self {
-        let Request { picture, query, settings, choices, record, forced_thoughts, .. } = request;
-        let picture = Arc::new(picture);
+    /// `picture` is the request's as a workspace. The controller sees at most `view_area` pixels of it.
+    pub fn new(request: Request, picture: Arc<RgbImage>, view_area: Option<u32>) -> Self {
+        let Request { query, settings, choices, record, forced_thoughts, .. } = request;
         Self {
-            views: vec![view(&picture, view_area)],
+            views: Vec::new(),
             settings,
             query,
             choices,
@@ -54,7 +56,7 @@ impl Episode {
             record,
             view_area,
             picture,
-            latent,
+            latent: None,
             picture_changed: false,
             idle_hops: 0,
             thought: Thought::default(),
@@ -62,6 +64,21 @@ impl Episode {
             finish_reason: None,
             hops: Vec::new(),
         }
+    }
+
+    pub fn keep_latent(&mut self, latent: Option<Latent>) {
+        self.latent = latent.filter(|_| self.record);
+    }
+
+    /// Puts the workspace into the controller's next prompts.
+    pub fn show_picture(&mut self, chat: &Chat) -> Result<()> {
+        if self.settings.mode != Mode::Accumulate {
+            self.views.clear();
+        }
+        let area = self.view_area.filter(|&area| self.picture.width() * self.picture.height() > area);
+        let view = area.map_or_else(|| self.picture.clone(), |area| fit(&self.picture, area).into());
+        self.views.push(chat.prompter.picture(view)?);
+        Ok(())
     }
 
     /// The query and the thoughts so far, each ending in a newline.
@@ -74,7 +91,7 @@ impl Episode {
     }
 
     /// The whole prompt is tokenised anew, because tokens can merge across thoughts. The cache then finds what is new.
-    pub fn begin_thought(&self, writer: &Writer, draft: &mut Draft, max_model_len: usize) -> Result<()> {
+    pub fn next_thought(&self, chat: &Chat) -> Result<Assignment> {
         let lines = self.lines();
         let trace = lines.concat();
         let parts = match self.settings.mode {
@@ -89,13 +106,13 @@ impl Episode {
             _ => vec![Part::Text(&trace), Part::Picture],
         };
         let allowed = match self.finish_reason {
-            Some(_) => writer.replies(self.choices.iter().map(|choice| format!("ANSWER: {choice}")))?,
-            None => writer.replies(self.forced_thoughts.get(self.hops.len()))?,
+            Some(_) => chat.replies(self.choices.iter().map(|choice| format!("ANSWER: {choice}")))?,
+            None => chat.replies(self.forced_thoughts.get(self.hops.len()))?,
         };
         let max_tokens = allowed.iter().map(Vec::len).max().unwrap_or(self.settings.max_thought_tokens);
-        let prompt = writer.prompt(&[(Role::User, parts)], &self.views)?;
-        prompt.room(max_tokens, max_model_len)?;
-        draft.begin(prompt, max_tokens, allowed)
+        let prompt = chat.prompt(&[(Role::User, parts)], &self.views)?;
+        prompt.room(max_tokens, chat.max_model_len)?;
+        Ok(Assignment { prompt: prompt.into(), max_tokens, allowed })
     }
 
     /// How many of the cached tokens the next prompt can use. The thought's own are not among them: there it stands
@@ -111,7 +128,7 @@ impl Episode {
 
     fn add_hop(&mut self, hop: Hop, logits: Vec<f32>) {
         let recording =
-            self.record.then(|| Recording { workspace: self.latent.clone(), picture: self.picture.clone(), logits });
+            self.latent.clone().map(|workspace| Recording { workspace, picture: self.picture.clone(), logits });
         self.hops.push(Hop { recording, ..hop });
     }
 
@@ -154,25 +171,20 @@ impl Episode {
             (_, Condition::Guide) => self.thought.guide.clone(),
             (_, Condition::Trace) => self.lines().concat(),
         };
-        Brief { text, pictures: vec![&self.picture], detail: self.thought.detail, size: None }
+        Brief { text, pictures: std::slice::from_ref(&self.picture), detail: self.thought.detail, size: None }
     }
 
     /// Takes the redrawn workspace.
-    pub fn see(&mut self, latent: Latent, picture: RgbImage) -> Next {
-        let change = picture.iter().zip(self.picture.iter()).map(|(new, old)| new.abs_diff(*old)).max();
-        (self.latent, self.picture, self.picture_changed) =
-            (latent, Arc::new(picture), change > Some(UNCHANGED_LEVELS));
-        match self.settings.mode {
-            Mode::Image => {
-                self.add_hop(Hop::default(), Vec::new());
-                self.finish_reason = Some(FinishReason::Done);
-                return Next::End;
-            }
-            Mode::Accumulate => {}
-            Mode::Specflow | Mode::Text => self.views.clear(),
+    pub fn see(&mut self, latent: Latent, picture: RgbImage, intake: &Intake) -> Result<Next> {
+        let change = picture.iter().zip(self.picture.iter()).fold(0, |most, (new, old)| new.abs_diff(*old).max(most));
+        (self.picture, self.picture_changed) = (Arc::new(picture), change > UNCHANGED_LEVELS);
+        self.keep_latent(Some(latent));
+        if self.settings.mode == Mode::Image {
+            self.add_hop(Hop::default(), Vec::new());
+            self.finish_reason = Some(FinishReason::Done);
+            return Ok(Next::End);
         }
-        self.views.push(view(&self.picture, self.view_area));
-        Next::Write
+        self.show_picture(intake.chat()?).map(|()| Next::Write)
     }
 
     /// An episode that ends without a reason of its own has outgrown the context.
@@ -188,12 +200,5 @@ impl Episode {
             seconds,
             flops,
         }
-    }
-}
-
-fn view(picture: &Arc<RgbImage>, area: Option<u32>) -> Picture {
-    match area.filter(|&area| picture.width() * picture.height() > area) {
-        Some(area) => Picture::new(fit(picture, area)),
-        None => Picture::new(picture.clone()),
     }
 }

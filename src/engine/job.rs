@@ -1,30 +1,34 @@
 //! Work under way, as a state machine that the scheduler can stop and resume at every pass.
 
-use anyhow::{Context, Error, Result, bail, ensure};
-use image::RgbImage;
+use std::sync::Arc;
 
-use super::draft::{Draft, Observation};
+use anyhow::{Context, Error, Result, bail};
+use image::RgbImage;
+use itertools::Either;
+use rayon::prelude::*;
+
+use super::draft::Draft;
 use super::episode::Episode;
-use super::painter::{Brief, Canvas, Drawn, Painter};
-use super::sizing::resized;
+use super::intake::{Intake, NO_CONTROLLER, NO_FLOW, Prepared};
+use super::painter::{Canvas, Drawn, Painter};
 use super::writer::Writer;
 use super::*;
-use crate::flow::Detail;
-use crate::models::language::{Picture, TooLong};
 use crate::models::latent::Latent;
-use crate::models::tokenizer::Part;
-
-const MAX_EDIT_PICTURES: usize = 8;
-/// Of the result and all references together. It bounds the activations of a step, which is never split.
-const MAX_EDIT_TOKENS: usize = 3 << 14;
+use crate::models::prompt::TooLong;
 
 /// The pass that a job waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
+    /// Its pictures are to go to the device.
+    Upload,
+    /// Its next prompt is to be tokenised.
+    Compose,
     /// Its prompt is ready, and needs pages.
     Reserve,
     Prefill,
     Decode,
+    /// Its next conditions are to be tokenised.
+    Commission,
     /// Its conditions are ready for the text encoder.
     Encode,
     Step,
@@ -37,11 +41,11 @@ impl Phase {
     pub fn charge(self, cost: &mut Cost, amount: f64) {
         cost.total += amount;
         *match self {
-            Self::Reserve | Self::Prefill => &mut cost.prefill,
+            Self::Compose | Self::Reserve | Self::Prefill => &mut cost.prefill,
             Self::Decode => &mut cost.decode,
-            Self::Encode => &mut cost.text_encoder,
+            Self::Commission | Self::Encode => &mut cost.text_encoder,
             Self::Step => &mut cost.flow,
-            Self::View | Self::Finished => &mut cost.view,
+            Self::Upload | Self::View | Self::Finished => &mut cost.view,
         } += amount;
     }
 }
@@ -57,27 +61,49 @@ pub(super) enum Next {
 pub(super) struct Crew {
     pub writer: Option<Writer>,
     pub painter: Option<Painter>,
-    pub max_model_len: usize,
+    pub intake: Arc<Intake>,
 }
 
 impl Crew {
+    pub fn new(writer: Option<Writer>, painter: Option<Painter>) -> Self {
+        let chat = writer.as_ref().map(|writer| writer.chat.clone());
+        let flow = painter.as_ref().map(|painter| (painter.geometry, painter.encoder.conditioner.clone()));
+        Self { writer, painter, intake: Intake { chat, flow }.into() }
+    }
+
     pub fn writer(&mut self) -> Result<&mut Writer> {
-        self.writer.as_mut().context("this model has no controller")
+        self.writer.as_mut().context(NO_CONTROLLER)
     }
 
     pub fn painter(&mut self) -> Result<&mut Painter> {
-        self.painter.as_mut().context("this model cannot draw: it is only a language model")
+        self.painter.as_mut().context(NO_FLOW)
+    }
+
+    /// Frees the device memory that earlier passes have left, and that no job holds.
+    pub fn release_buffers(&mut self) {
+        self.writer.iter_mut().for_each(|writer| writer.model.release_buffers());
+        self.painter.iter_mut().for_each(Painter::release_buffers);
     }
 }
 
-pub(super) struct Job {
+/// Work that waits for its turn.
+pub(super) struct Order {
     pub ticket: Ticket,
+    pub prepared: Prepared,
+    /// If it has been deferred, how many events it had by then. Results are repeatable, so those would come again.
+    pub told: Option<usize>,
+}
+
+pub(super) struct Job {
+    /// Kept, in case the job has to start again.
+    pub order: Order,
     pub phase: Phase,
     pub draft: Option<Draft>,
     pub canvas: Option<Canvas>,
-    pub events: Vec<Event>,
     /// An edit is a canvas alone, and a reply a draft alone.
     episode: Option<Episode>,
+    events: Vec<Event>,
+    event_count: usize,
     result: Option<Result<Product>>,
     seconds: Cost,
     flops: Cost,
@@ -90,111 +116,49 @@ enum Product {
 }
 
 impl Job {
-    /// Bad work gives a job that has already failed.
-    pub fn new(ticket: Ticket, work: Work, crew: &mut Crew) -> Self {
-        let (seconds, flops) = Default::default();
+    pub fn new(order: Order, crew: &Crew) -> Self {
+        let Prepared { episode, text, sketch, seconds } = order.prepared.clone();
+        let sequence = crew.writer.as_ref().map(|writer| writer.model.decoder.pool().sequence());
         let mut job = Self {
-            ticket,
-            phase: Phase::Finished,
-            draft: None,
-            canvas: None,
+            order,
+            phase: if sketch.is_some() { Phase::Upload } else { Phase::Reserve },
+            draft: sequence.zip(text).map(|(sequence, (style, assignment))| Draft::new(sequence, style, assignment)),
+            canvas: sketch.map(Canvas::new),
+            episode,
             events: Vec::new(),
-            episode: None,
+            event_count: 0,
             result: None,
-            seconds,
-            flops,
+            seconds: Cost::default(),
+            flops: Cost::default(),
         };
-        let began = std::time::Instant::now();
-        job.attempt(|job| match work {
-            Work::Episode(request) => job.start_episode(request, crew),
-            Work::Edit(edit) => job.start_edit(edit, crew.painter()?),
-            Work::Reply(turn) => job.start_reply(turn, crew),
-        });
-        job.charge(if job.canvas.is_some() { Phase::View } else { Phase::Prefill }, began.elapsed().as_secs_f64(), 0.0);
+        job.charge(job.phase, seconds, 0.0);
         job
     }
 
-    fn start_episode(&mut self, mut request: Request, crew: &mut Crew) -> Result<()> {
-        let settings = &request.settings;
-        settings.check()?;
-        if settings.mode != Mode::Image {
-            let (writer, observation) = (crew.writer()?, Observation { watch: request.watch, record: request.record });
-            let sampling =
-                Sampling { temperature: settings.temperature, ..request.sampling.unwrap_or(writer.sampling) };
-            self.draft =
-                Some(Draft::new(writer.model.decoder.pool().sequence(), sampling, settings.flow.seed, observation)?);
-        }
-        let painter = crew.painter()?;
-        request.picture =
-            resized(&request.picture, painter.workspace_size(&request.picture, &settings.flow)?).into_owned();
-        let canvas = self.canvas.insert(Canvas::new(&settings.flow, std::mem::take(&mut request.forced_noise))?);
-        let (latent, flops) = painter.add_picture(canvas, &request.picture)?;
-        self.charge(Phase::View, 0.0, flops);
-        self.episode = Some(Episode::new(request, latent, painter.view_area));
-        self.proceed(if self.draft.is_some() { Next::Write } else { Next::Draw }, crew)
+    /// Those since the last call, but for any that an earlier start has told.
+    pub fn take_events(&mut self) -> impl Iterator<Item = Event> {
+        let repeats = self.order.told.unwrap_or(0).saturating_sub(self.event_count);
+        self.event_count += self.events.len();
+        self.events.drain(..).skip(repeats)
     }
 
-    fn start_edit(&mut self, edit: Edit, painter: &mut Painter) -> Result<()> {
-        let Edit { pictures, prompt, width, height, settings, noise } = edit;
-        ensure!(
-            (1..=MAX_EDIT_PICTURES).contains(&pictures.len()),
-            "an edit takes from 1 to {MAX_EDIT_PICTURES} pictures"
-        );
-        let sizes =
-            pictures.iter().map(|picture| painter.workspace_size(picture, &settings)).collect::<Result<Vec<_>>>()?;
-        let last = sizes[sizes.len() - 1];
-        let (width, height) = painter.usable_size((width.unwrap_or(last.0), height.unwrap_or(last.1)))?;
-        ensure!(
-            sizes == [(width, height)] || painter.start == Start::Noise,
-            "this model redraws one picture in place, at its own size"
-        );
-        let tokens: usize = sizes.iter().chain([&(width, height)]).map(|&size| painter.tokens(size)).sum();
-        ensure!(
-            tokens <= MAX_EDIT_TOKENS || painter.start == Start::Workspace,
-            "the edit's pictures are {tokens} tokens, and the limit is {MAX_EDIT_TOKENS}"
-        );
-
-        let mut canvas = Canvas::new(&settings, noise.into_iter().collect())?;
-        let size = Some([height, width].map(|pixels| pixels as usize / painter.scale()));
-        let brief = Brief { text: prompt, pictures: pictures.iter().collect(), detail: Detail::High, size };
-        painter.prepare_conditions(&mut canvas, &brief)?;
-        for (picture, size) in pictures.iter().zip(sizes) {
-            self.charge(Phase::View, 0.0, painter.add_picture(&mut canvas, &resized(picture, size))?.1);
-        }
-        painter.prepare_steps(&mut canvas, &brief)?;
-        (self.canvas, self.phase) = (Some(canvas), Phase::Encode);
-        Ok(())
-    }
-
-    fn start_reply(&mut self, mut turn: Turn, crew: &mut Crew) -> Result<()> {
-        let (max_model_len, writer, mut pictures) = (crew.max_model_len, crew.writer()?, Vec::new());
-        let mut messages = Vec::new();
-        for (role, contents) in &mut turn.messages {
-            let parts = contents.iter_mut().map(|content| match content {
-                Content::Text(text) => Part::Text(text),
-                Content::Picture(picture) => {
-                    pictures.push(Picture::new(std::mem::take(picture)));
-                    Part::Picture
-                }
-            });
-            messages.push((*role, parts.collect()));
-        }
-        let (prompt, allowed) = (writer.prompt(&messages, &pictures)?, writer.replies(&turn.choices)?);
-        let longest = allowed.iter().map(Vec::len).max();
-        let max_tokens = longest.unwrap_or(turn.max_tokens).min(prompt.room(longest.unwrap_or(1), max_model_len)?);
-        let observation = Observation { watch: turn.watch, record: turn.record };
-        let draft = Draft::new(writer.model.decoder.pool().sequence(), turn.sampling, turn.seed, observation)?;
-        self.phase = Phase::Reserve;
-        self.draft.insert(draft).begin(prompt, max_tokens, allowed)
+    /// Frees all that it holds, so that it can start again.
+    pub fn defer(self) -> Order {
+        Order { told: Some(self.event_count), ..self.order }
     }
 
     /// An error ends this job and no other.
     fn attempt(&mut self, change: impl FnOnce(&mut Self) -> Result<()>) {
-        let Err(error) = change(self) else { return };
+        if let Err(error) = change(self) {
+            self.fail(error);
+        }
+    }
+
+    pub fn fail(&mut self, error: Error) {
         self.end(match self.episode.as_ref().map_or(0, |episode| episode.hops.len()) {
             0 => Err(error),
             // Outgrowing the context is an ordinary ending, unless the input alone does it.
-            _ if Error::is::<TooLong>(&error) => Ok(Product::Episode),
+            _ if error.is::<TooLong>() => Ok(Product::Episode),
             hops => Err(error.context(format!("the episode failed after thought {hops}"))),
         });
     }
@@ -203,46 +167,77 @@ impl Job {
         (self.phase, self.result) = (Phase::Finished, Some(result));
     }
 
-    fn proceed(&mut self, next: Next, crew: &mut Crew) -> Result<()> {
-        match (next, &self.episode, &mut self.draft, &mut self.canvas) {
-            (Next::Write, Some(episode), Some(draft), _) => {
-                let max_model_len = crew.max_model_len;
-                episode.begin_thought(crew.writer()?, draft, max_model_len)?;
-                self.phase = Phase::Reserve;
-            }
-            (Next::Draw, Some(episode), _, Some(canvas)) => {
-                let (painter, brief) = (crew.painter()?, episode.brief());
-                painter.prepare_conditions(canvas, &brief)?;
-                painter.prepare_steps(canvas, &brief)?;
-                self.phase = Phase::Encode;
-            }
-            _ => self.end(Ok(Product::Episode)),
+    fn proceed(&mut self, next: Next) {
+        match next {
+            Next::Write => self.phase = Phase::Compose,
+            Next::Draw => self.phase = Phase::Commission,
+            Next::End => self.end(Ok(Product::Episode)),
         }
-        Ok(())
+    }
+
+    /// Returns the FLOPs.
+    pub fn upload(&mut self, painter: &mut Painter) -> Result<f64> {
+        let (latent, flops) = painter.upload(self.canvas.as_mut().context("a job without a canvas has pictures")?)?;
+        if let Some(episode) = &mut self.episode {
+            episode.keep_latent(latent);
+        }
+        self.phase = if self.draft.is_some() { Phase::Reserve } else { Phase::Encode };
+        Ok(flops)
+    }
+
+    /// Makes the episodes' next prompts. The device waits for this and its like, so threads share the jobs.
+    pub fn compose_all(jobs: &mut [&mut Self], intake: &Intake) {
+        let episodes: Vec<_> = jobs.iter().flat_map(|job| &job.episode).collect();
+        let assignments: Vec<_> = episodes.par_iter().map(|episode| episode.next_thought(intake.chat()?)).collect();
+        for (job, assignment) in jobs.iter_mut().zip(assignments) {
+            job.attempt(|job| {
+                job.draft.as_mut().context("a job without a draft has a prompt")?.begin(assignment?);
+                job.phase = Phase::Reserve;
+                Ok(())
+            });
+        }
+    }
+
+    /// Makes the episodes' next conditions.
+    pub fn commission_all(jobs: &mut [&mut Self], intake: &Intake) {
+        let parts = jobs.iter().flat_map(|job| job.episode.iter().zip(&job.canvas));
+        let parts: Vec<_> =
+            parts.map(|(episode, canvas)| (episode, &canvas.sketch.settings, canvas.encoded_texts())).collect();
+        let commissions: Vec<_> = (parts.into_par_iter())
+            .map(|(episode, settings, encoded)| intake.flow()?.1.commission(episode.brief(), settings, encoded))
+            .collect();
+        for (job, commission) in jobs.iter_mut().zip(commissions) {
+            job.attempt(|job| {
+                job.canvas.as_mut().context("a job without a canvas has conditions")?.sketch.commission =
+                    Some(commission?);
+                job.phase = Phase::Encode;
+                Ok(())
+            });
+        }
     }
 
     /// After a pass of the controller.
-    pub fn follow_draft(&mut self, crew: &mut Crew) {
+    pub fn follow_draft(&mut self, writer: &Writer) {
         self.attempt(|job| {
             let draft = job.draft.as_mut().context("a job without a draft was written to")?;
-            job.events.extend(draft.written.drain(..).map(Event::Token));
-            let Some(ending) = draft.ending.take().transpose()? else {
-                job.phase = if draft.tokens.is_empty() { Phase::Prefill } else { Phase::Decode };
+            job.events.extend(draft.text.written.drain(..).map(Event::Token));
+            let Some(ending) = draft.text.ending.take().transpose()? else {
+                job.phase = if draft.text.tokens.is_empty() { Phase::Prefill } else { Phase::Decode };
                 return Ok(());
             };
-            let writer = crew.writer()?;
-            let text = writer.text(&draft.tokens, ending)?;
+            let text = writer.chat.text(&draft.text.tokens, ending)?;
             let Some(episode) = &mut job.episode else {
                 job.end(Ok(Product::Text(text, ending)));
                 return Ok(());
             };
             job.events.push(Event::Thought(text.clone()));
-            let (prompt_tokens, thought_tokens) = (draft.prompt_tokens(), draft.tokens.len());
+            let (prompt_tokens, thought_tokens) = (draft.text.prompt_tokens(), draft.text.tokens.len());
             let hop =
                 Hop { thought: text, prompt_tokens, thought_tokens, kv_bytes: writer.kv_bytes(draft), recording: None };
             draft.sequence.truncate(episode.lasting_tokens(draft));
-            let next = episode.conclude(hop, std::mem::take(&mut draft.logits));
-            job.proceed(next, crew)
+            let next = episode.conclude(hop, std::mem::take(&mut draft.text.logits));
+            job.proceed(next);
+            Ok(())
         });
     }
 
@@ -254,16 +249,23 @@ impl Job {
     }
 
     /// After a hop's last step.
-    pub fn follow_canvas(&mut self, drawn: Drawn, crew: &mut Crew) {
-        self.attempt(|job| {
+    pub fn follow_canvases(jobs: &mut [&mut Self], drawn: Vec<Drawn>, intake: &Intake) {
+        let episodes: Vec<_> = jobs.iter_mut().map(|job| job.episode.as_mut()).collect();
+        let follow = |(episode, drawn): (Option<&mut Episode>, Drawn)| {
             let (latent, picture) = drawn?;
-            let Some(episode) = &mut job.episode else {
-                job.end(Ok(Product::Picture(latent, picture)));
-                return Ok(());
-            };
-            let next = episode.see(latent, picture);
-            job.proceed(next, crew)
-        });
+            match episode {
+                Some(episode) => episode.see(latent, picture, intake).map(Either::Left),
+                None => Ok(Either::Right(Product::Picture(latent, picture))),
+            }
+        };
+        let sequels: Vec<_> = episodes.into_par_iter().zip(drawn).map(follow).collect();
+        for (job, sequel) in jobs.iter_mut().zip(sequels) {
+            match sequel {
+                Ok(Either::Left(next)) => job.proceed(next),
+                Ok(Either::Right(product)) => job.end(Ok(product)),
+                Err(error) => job.fail(error),
+            }
+        }
     }
 
     pub fn charge(&mut self, phase: Phase, seconds: f64, flops: f64) {
@@ -284,15 +286,15 @@ impl Job {
                 Output::Edit(Edited { picture, latent, seconds: seconds.total, flops: flops.total })
             }
             (Product::Text(text, finish_reason), _, Some(draft)) => {
-                let prompt_tokens = draft.prompt_tokens();
+                let prompt_tokens = draft.text.prompt_tokens();
                 Output::Reply(Reply {
                     text,
-                    token_ids: draft.tokens,
+                    token_ids: draft.text.tokens,
                     finish_reason,
                     prompt_tokens,
                     seconds,
                     flops,
-                    logits: draft.logits,
+                    logits: draft.text.logits,
                 })
             }
             _ => bail!("the job lost its result"),

@@ -96,14 +96,14 @@ impl MemoryPlan {
 pub(super) fn load_crew(device: &Device, model: &Model, limits: Limits, kv_pages: usize) -> Result<Crew> {
     let load_writer = |folder| -> Result<Writer> {
         let processor = model.manifest.controller_processor.as_ref().map(|name| model.folder.part(name)).transpose()?;
-        let writer =
-            Writer::load(device, &folder, processor.as_ref().unwrap_or(&folder), &model.controller_loras, kv_pages)?;
-        ensure!(!model.draws || writer.model.sees_pictures(), "the controller in {folder} has no vision tower");
+        let folders = [&folder, processor.as_ref().unwrap_or(&folder)];
+        let writer = Writer::load(device, folders, &model.controller_loras, limits, kv_pages)?;
+        ensure!(
+            !model.draws || writer.model.prompter.sees_pictures(),
+            "the controller in {folder} has no vision tower"
+        );
         Ok(writer)
     };
-    Ok(Crew {
-        writer: model.controller()?.map(load_writer).transpose()?,
-        painter: model.draws.then(|| Painter::load(device, model, limits)).transpose()?,
-        max_model_len: limits.max_model_len,
-    })
+    let writer = model.controller()?.map(load_writer).transpose()?;
+    Ok(Crew::new(writer, model.draws.then(|| Painter::load(device, model, limits)).transpose()?))
 }

@@ -3,9 +3,12 @@
 //! [`Engine::submit`] queues work and [`Engine::step`] moves all of it on together, as ragged batches.
 //! A [`Service`] does that on threads of its own.
 
+mod chat;
+mod conditions;
 mod draft;
 mod encoder;
 mod episode;
+mod intake;
 mod job;
 mod loading;
 mod manifest;
@@ -17,6 +20,8 @@ mod scheduler;
 mod service;
 mod settings;
 mod sizing;
+#[cfg(test)]
+mod tests;
 mod thought;
 mod work;
 mod writer;
@@ -24,7 +29,10 @@ mod writer;
 use anyhow::{Result, bail, ensure};
 
 use crate::backend::Device;
+pub use conditions::Conditioner;
 pub use encoder::TextEncoder;
+use intake::Prepared;
+use job::Order;
 pub use loading::{Limits, MemoryPlan};
 pub use manifest::{Manifest, Pictures, Start};
 pub use model::Model;
@@ -77,7 +85,7 @@ impl Engine {
 
     /// The controller checkpoint's own settings.
     pub fn sampling(&self) -> Sampling {
-        self.scheduler.crew.writer.as_ref().map_or_else(Sampling::default, |writer| writer.sampling)
+        self.scheduler.crew.intake.sampling()
     }
 
     pub fn current_load(&self) -> Load {
@@ -87,28 +95,38 @@ impl Engine {
         Load { running: running.len(), waiting: waiting.len(), kv_pages_in_use, kv_pages }
     }
 
-    /// The time of all passes so far.
+    /// The time of all passes so far, but for those that bring a new job's pictures to the device.
     pub fn busy_seconds(&self) -> Cost {
         self.scheduler.busy_seconds
     }
 
     pub fn is_idle(&self) -> bool {
-        self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty()
+        self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty() && self.scheduler.events.is_empty()
     }
 
+    /// Resizes and tokenises the work on this thread. Bad work ends at the next step.
     pub fn submit(&mut self, work: Work) -> Ticket {
+        self.enqueue(self.scheduler.crew.intake.prepare(work))
+    }
+
+    fn enqueue(&mut self, prepared: Result<Prepared>) -> Ticket {
         self.tickets += 1;
-        self.scheduler.waiting.push_back((Ticket(self.tickets), work));
-        Ticket(self.tickets)
+        let ticket = Ticket(self.tickets);
+        match prepared {
+            Ok(prepared) => self.scheduler.waiting.push_back(Order { ticket, prepared, told: None }),
+            Err(error) => self.scheduler.events.push((ticket, Event::Finished(Err(error)))),
+        }
+        ticket
     }
 
     /// Frees all that the work holds. It has no further events.
     pub fn cancel(&mut self, ticket: Ticket) {
-        self.scheduler.waiting.retain(|(waiting, _)| *waiting != ticket);
-        self.scheduler.running.retain(|job| job.ticket != ticket);
+        self.scheduler.waiting.retain(|order| order.ticket != ticket);
+        self.scheduler.running.retain(|job| job.order.ticket != ticket);
+        self.scheduler.events.retain(|(told, _)| *told != ticket);
     }
 
-    /// Runs the next passes. An error here is the device's, and the engine is of no further use.
+    /// Runs the next passes. An error here means that the device is lost, and the engine is of no further use.
     pub fn step(&mut self) -> Result<Vec<(Ticket, Event)>> {
         self.scheduler.step()
     }
@@ -144,7 +162,11 @@ impl Engine {
     pub fn edit(&mut self, edit: Edit, mut on_step: impl FnMut()) -> Result<Edited> {
         let device = self.device().clone();
         // Without the wait all steps would be queued at once. A failure shows again when the picture is read.
-        let on_event = |_| device.synchronise().map_or((), |()| on_step());
+        let on_event = |event| {
+            if matches!(event, Event::Step) && device.synchronise().is_ok() {
+                on_step();
+            }
+        };
         let Output::Edit(edited) = self.finish(Work::Edit(edit), on_event)? else { bail!("not an edit's output") };
         Ok(edited)
     }

@@ -6,10 +6,12 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 
-use super::job::{Crew, Job, Phase};
-use super::{Cost, Event, Limits, Ticket, Work};
+use super::draft::Draft;
+use super::intake::Intake;
+use super::job::{Crew, Job, Order, Phase};
+use super::{Cost, Event, Limits, Ticket};
 use crate::backend::Device;
 
 /// The most passes in a turn while the other side has work.
@@ -25,9 +27,9 @@ enum Side {
 impl Side {
     fn of(phase: Phase) -> Option<Self> {
         match phase {
-            Phase::Reserve | Phase::Prefill | Phase::Decode => Some(Self::Writing),
-            Phase::Encode | Phase::Step | Phase::View => Some(Self::Drawing),
-            Phase::Finished => None,
+            Phase::Compose | Phase::Reserve | Phase::Prefill | Phase::Decode => Some(Self::Writing),
+            Phase::Commission | Phase::Encode | Phase::Step | Phase::View => Some(Self::Drawing),
+            Phase::Upload | Phase::Finished => None,
         }
     }
 }
@@ -37,9 +39,13 @@ pub(super) struct Scheduler {
     pub device: Device,
     pub busy_seconds: Cost,
     limits: Limits,
-    pub waiting: VecDeque<(Ticket, Work)>,
+    pub waiting: VecDeque<Order>,
     /// Oldest first.
     pub running: Vec<Job>,
+    /// Those that have not been told yet, oldest first.
+    pub events: Vec<(Ticket, Event)>,
+    /// The jobs that have started since the device last held nothing of any.
+    started: usize,
     side: Side,
     passes_in_turn: usize,
 }
@@ -53,30 +59,56 @@ impl Scheduler {
             limits,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            events: Vec::new(),
+            started: 0,
             side: Side::Writing,
             passes_in_turn: 0,
         }
     }
 
     pub fn step(&mut self) -> Result<Vec<(Ticket, Event)>> {
-        let room = self.limits.max_num_seqs.saturating_sub(self.running.len()).min(self.waiting.len());
-        self.running.extend(self.waiting.drain(..room).map(|(ticket, work)| Job::new(ticket, work, &mut self.crew)));
+        self.admit();
+        self.pass(Phase::Upload, usize::MAX, |crew, jobs| Ok(vec![jobs[0].upload(crew.painter()?)?]))?;
         if self.take_turn() == Side::Writing {
+            self.host_pass(Phase::Compose, Job::compose_all)?;
             self.reserve_pages();
             self.prefill()?;
             self.decode()?;
         } else {
+            self.host_pass(Phase::Commission, Job::commission_all)?;
             self.encode()?;
             self.draw()?;
             self.view()?;
         }
-        let mut events = Vec::new();
-        for Job { ticket, events: own, .. } in &mut self.running {
-            events.extend(own.drain(..).map(|event| (*ticket, event)));
-        }
+        self.gather_events();
         let finished = self.running.extract_if(.., |job| job.phase == Phase::Finished);
-        events.extend(finished.map(|job| (job.ticket, Event::Finished(job.into_output()))));
-        Ok(events)
+        self.events.extend(finished.map(|job| (job.order.ticket, Event::Finished(job.into_output()))));
+        Ok(std::mem::take(&mut self.events))
+    }
+
+    /// A job that was deferred gets the device to itself, and none overtakes it.
+    fn admit(&mut self) {
+        let is_alone = |order: &Order| order.told.is_some();
+        while self.running.len() < self.limits.max_num_seqs
+            && let Some(order) = self.waiting.pop_front_if(|next| {
+                self.running.first().is_none_or(|first| !is_alone(&first.order) && !is_alone(next))
+            })
+        {
+            if is_alone(&order) {
+                self.crew.release_buffers();
+                self.started = 0;
+            }
+            self.started += 1;
+            self.events.push((order.ticket, Event::Started));
+            self.running.push(Job::new(order, &self.crew));
+        }
+    }
+
+    fn gather_events(&mut self) {
+        for job in &mut self.running {
+            let ticket = job.order.ticket;
+            self.events.extend(job.take_events().map(|event| (ticket, event)));
+        }
     }
 
     fn take_turn(&mut self) -> Side {
@@ -111,24 +143,18 @@ impl Scheduler {
     }
 
     fn prefill(&mut self) -> Result<()> {
-        let Limits { max_num_batched_tokens: mut budget, prefix_caching, .. } = self.limits;
-        let ends = self.running.iter().filter(|job| job.phase == Phase::Prefill).map_while(|job| {
-            let draft = job.draft.as_ref().filter(|_| budget > 0)?;
-            let start = draft.sequence.keys().len();
-            let end = draft.prompt.as_ref()?.chunk_end(start, budget);
-            budget = budget.saturating_sub(end - start);
-            Some(end)
-        });
-        let ends: Vec<usize> = ends.collect();
-        self.pass(Phase::Prefill, ends.len(), |crew, jobs| {
-            let flops = crew
-                .writer()?
-                .prefill(&mut jobs.iter_mut().flat_map(|job| &mut job.draft).zip(ends).collect::<Vec<_>>())?;
+        let Limits { max_num_batched_tokens: budget, prefix_caching, .. } = self.limits;
+        let waiting = self.running.iter().filter(|job| job.phase == Phase::Prefill).flat_map(|job| &job.draft);
+        self.pass(Phase::Prefill, chunk_ends(waiting, budget).len(), |crew, jobs| {
+            let (writer, ends) = (crew.writer()?, chunk_ends(jobs.iter().flat_map(|job| &job.draft), budget));
+            let jobs = &mut jobs[..ends.len()];
+            let flops =
+                writer.prefill(&mut jobs.iter_mut().flat_map(|job| &mut job.draft).collect::<Vec<_>>(), &ends)?;
             jobs.iter()
                 .flat_map(|job| &job.draft)
                 .filter(|_| prefix_caching)
                 .for_each(|draft| draft.sequence.publish());
-            jobs.iter_mut().for_each(|job| job.follow_draft(crew));
+            jobs.iter_mut().for_each(|job| job.follow_draft(writer));
             Ok(flops)
         })
     }
@@ -136,16 +162,20 @@ impl Scheduler {
     fn decode(&mut self) -> Result<()> {
         let guesses = self.limits.num_speculative_tokens;
         self.pass(Phase::Decode, usize::MAX, |crew, jobs| {
-            let flops = crew.writer()?.decode(jobs.iter_mut().flat_map(|job| &mut job.draft).collect(), guesses)?;
-            jobs.iter_mut().for_each(|job| job.follow_draft(crew));
+            let writer = crew.writer()?;
+            let flops =
+                writer.decode(&mut jobs.iter_mut().flat_map(|job| &mut job.draft).collect::<Vec<_>>(), guesses)?;
+            jobs.iter_mut().for_each(|job| job.follow_draft(writer));
             Ok(flops)
         })
     }
 
     fn encode(&mut self) -> Result<()> {
         self.pass(Phase::Encode, usize::MAX, |crew, jobs| {
+            let flops =
+                crew.painter()?.encode(&mut jobs.iter_mut().flat_map(|job| &mut job.canvas).collect::<Vec<_>>())?;
             jobs.iter_mut().for_each(|job| job.phase = Phase::Step);
-            crew.painter()?.encode(&mut jobs.iter_mut().flat_map(|job| &mut job.canvas).collect::<Vec<_>>())
+            Ok(flops)
         })
     }
 
@@ -153,40 +183,101 @@ impl Scheduler {
         self.pass(Phase::Step, usize::MAX, |crew, jobs| {
             let flops =
                 crew.painter()?.step(&mut jobs.iter_mut().flat_map(|job| &mut job.canvas).collect::<Vec<_>>())?;
-            jobs.iter_mut().for_each(|job| job.follow_step());
+            jobs[..flops.len()].iter_mut().for_each(|job| job.follow_step());
             Ok(flops)
         })
     }
 
     fn view(&mut self) -> Result<()> {
         self.pass(Phase::View, usize::MAX, |crew, jobs| {
-            let (pictures, flops): (Vec<_>, _) =
+            let (drawn, flops) =
                 crew.painter()?.read(&jobs.iter().flat_map(|job| &job.canvas).collect::<Vec<_>>())?.into_iter().unzip();
-            jobs.iter_mut().zip(pictures).for_each(|(job, picture)| job.follow_canvas(picture, crew));
+            Job::follow_canvases(jobs, drawn, &crew.intake);
             Ok(flops)
         })
     }
 
-    /// Runs the oldest `count` jobs of a phase. `work` returns each one's FLOPs.
+    fn host_pass(&mut self, phase: Phase, work: fn(&mut [&mut Job], &Intake)) -> Result<()> {
+        self.pass(phase, usize::MAX, |crew, jobs| {
+            work(jobs, &crew.intake);
+            Ok(vec![0.0; jobs.len()])
+        })
+    }
+
+    /// Runs the oldest `count` jobs of a phase. `work` either fails and leaves its jobs fit for another try, or moves
+    /// on one or more from the start, and returns the FLOPs of each of those.
     fn pass(
         &mut self,
         phase: Phase,
         count: usize,
-        work: impl FnOnce(&mut Crew, &mut [&mut Job]) -> Result<Vec<f64>>,
+        mut work: impl FnMut(&mut Crew, &mut [&mut Job]) -> Result<Vec<f64>>,
     ) -> Result<()> {
         let mut jobs: Vec<&mut Job> = self.running.iter_mut().filter(|job| job.phase == phase).take(count).collect();
         if jobs.is_empty() {
             return Ok(());
         }
         let (began, _range) = (Instant::now(), nvtx::range!("{phase:?}"));
-        let flops = work(&mut self.crew, &mut jobs)?;
-        // Steps are queued without waiting for them, but their time must not be charged to the next phase.
-        if jobs.iter().any(|job| job.phase != phase) {
+        let (mut flops, mut failures) = (Vec::new(), Vec::new());
+        // Halving a share that fails finds the job at fault, or a size that fits.
+        let (mut share, mut has_released) = (jobs.len(), false);
+        while flops.len() < jobs.len() {
+            let rest = &mut jobs[flops.len()..];
+            share = share.min(rest.len());
+            match work(&mut self.crew, &mut rest[..share]) {
+                Ok(done) => {
+                    flops.extend(done);
+                    has_released = false;
+                }
+                Err(error) => {
+                    // A device that is lost fails every call from then on.
+                    if self.device.synchronise().is_err() {
+                        return Err(error);
+                    }
+                    self.crew.release_buffers();
+                    if share == 1 && has_released {
+                        failures.push((rest[0].order.ticket, error));
+                        flops.push(0.0);
+                        share = usize::MAX;
+                    } else {
+                        share = share.div_ceil(2);
+                    }
+                    has_released = true;
+                }
+            }
+        }
+        // These are queued without waiting for them, but their time must not be charged to the next phase.
+        if matches!(phase, Phase::Encode | Phase::Step) && jobs.iter().any(|job| job.phase != phase) {
             self.device.synchronise()?;
         }
         let seconds = began.elapsed().as_secs_f64();
-        phase.charge(&mut self.busy_seconds, seconds);
+        if phase != Phase::Upload {
+            phase.charge(&mut self.busy_seconds, seconds);
+        }
         jobs.iter_mut().zip(flops).for_each(|(job, flops)| job.charge(phase, seconds, flops));
+        failures.into_iter().rev().for_each(|(ticket, error)| self.fail_or_defer(ticket, error));
         Ok(())
     }
+
+    /// For a job that could not run in a pass of its own. Canvases hold memory between passes, so the fault may still
+    /// be another job's.
+    fn fail_or_defer(&mut self, ticket: Ticket, error: Error) {
+        let Some(index) = self.running.iter().position(|job| job.order.ticket == ticket) else { return };
+        if self.started == 1 || self.running.iter().all(|job| job.canvas.is_none()) {
+            return self.running[index].fail(error.context("the device cannot run this, even by itself"));
+        }
+        self.gather_events();
+        self.events.push((ticket, Event::Deferred));
+        self.waiting.push_front(self.running.remove(index).defer());
+    }
+}
+
+/// Where the chunks end of as many prompts as share `budget` tokens.
+fn chunk_ends<'a>(drafts: impl Iterator<Item = &'a Draft>, mut budget: usize) -> Vec<usize> {
+    let end = |draft: &Draft| {
+        let start = draft.sequence.keys().len();
+        let end = (budget > 0).then(|| draft.text.assignment.prompt.chunk_end(start, budget))?;
+        budget = budget.saturating_sub(end - start);
+        Some(end)
+    };
+    drafts.map_while(end).collect()
 }

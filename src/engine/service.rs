@@ -1,4 +1,4 @@
-//! Engines on threads of their own, one for each device, fed from one queue.
+//! Engines on threads of their own, one for each device, fed from one queue by threads that prepare the work.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,9 +7,12 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use super::intake::{Intake, Prepared};
 use super::{Engine, Event, Limits, Load, Model, Platform, Sampling, Ticket, Work};
 use crate::backend::DeviceId;
+use crate::panics::contained;
 
 /// Where one piece of work's events go. It always gets a last one, even if its engine is lost.
 struct Listener {
@@ -45,9 +48,9 @@ impl Drop for Submission {
     }
 }
 
-#[derive(Default)]
 struct Status {
     loads: Vec<Load>,
+    preparing: usize,
     failure: Option<String>,
 }
 
@@ -62,10 +65,12 @@ impl SharedStatus {
 
 /// Dropping it waits for the work that has not been cancelled.
 pub struct Service {
-    queue: Option<Sender<(Work, Listener)>>,
+    /// Apart from the global pool, where a large picture would hold up the engines.
+    preparers: ThreadPool,
+    intake: Arc<Intake>,
+    queue: Option<Sender<(Prepared, Listener)>>,
     workers: Vec<JoinHandle<()>>,
     status: SharedStatus,
-    sampling: Sampling,
     platform: Platform,
 }
 
@@ -73,8 +78,9 @@ impl Service {
     /// Returns when every device has loaded the model.
     pub fn start(devices: &[DeviceId], model: &Model, limits: Limits) -> Result<Self> {
         let ((queue, work), (report, reports)) = (unbounded(), bounded(devices.len()));
-        let status =
-            SharedStatus(Arc::new(Mutex::new(Status { loads: vec![Load::default(); devices.len()], failure: None })));
+        let loads = vec![Load::default(); devices.len()];
+        let status = SharedStatus(Arc::new(Mutex::new(Status { loads, preparing: 0, failure: None })));
+        let preparers = ThreadPoolBuilder::new().thread_name(|index| format!("intake {index}")).build()?;
         let spawn = |(index, &device): (usize, &DeviceId)| {
             let (model, work, report, status) = (model.clone(), work.clone(), report.clone(), status.clone());
             thread::Builder::new().name(format!("engine {index}")).spawn(move || {
@@ -83,7 +89,7 @@ impl Service {
                         let worker =
                             Worker { index, engine, room: limits.max_num_seqs, listeners: HashMap::new(), status };
                         worker.report_load();
-                        _ = report.send(Ok((worker.engine.sampling(), worker.engine.platform())));
+                        _ = report.send(Ok((worker.engine.scheduler.crew.intake.clone(), worker.engine.platform())));
                         drop(report);
                         worker.serve(&work);
                     }
@@ -93,29 +99,39 @@ impl Service {
         };
         let workers = devices.iter().enumerate().map(spawn).collect::<Result<_, _>>()?;
         drop(report);
-        let mut service =
-            Self { queue: Some(queue), workers, status, sampling: Sampling::default(), platform: Platform::default() };
+        let (intake, platform) = Default::default();
+        let mut service = Self { preparers, intake, queue: Some(queue), workers, status, platform };
         for _ in devices {
-            (service.sampling, service.platform) = reports.recv().context("an engine was lost while it loaded")??;
+            (service.intake, service.platform) = reports.recv().context("an engine was lost while it loaded")??;
         }
         Ok(service)
     }
 
-    /// The queue has no bound of its own. `on_event` runs on the engine's thread, so it must not block.
+    /// Returns at once. Work joins the queue, which has no bound of its own, when it has been prepared. `on_event` runs
+    /// on the service's threads, so it must not block.
     pub fn submit(&self, work: Work, on_event: impl FnMut(Event) + Send + 'static) -> Submission {
         let closed = Arc::new(AtomicBool::new(false));
-        // With no engine left the listener is dropped, and says so.
-        let listener = Listener { on_event: Box::new(on_event), closed: closed.clone() };
-        if let Some(queue) = &self.queue {
-            _ = queue.send((work, listener));
-        }
+        let mut listener = Listener { on_event: Box::new(on_event), closed: closed.clone() };
+        let (intake, queue, status) = (self.intake.clone(), self.queue.clone(), self.status.clone());
+        status.with(|status| status.preparing += 1);
+        self.preparers.spawn_fifo(move || {
+            let prepared = (!listener.is_closed()).then(|| contained(|| intake.prepare(work)));
+            status.with(|status| status.preparing -= 1);
+            match prepared.zip(queue) {
+                // With no engine left the listener is dropped, and says so.
+                Some((Ok(prepared), queue)) => _ = queue.send((prepared, listener)),
+                Some((Err(error), _)) => listener.tell(Event::Finished(Err(error))),
+                None => {}
+            }
+        });
         Submission(closed)
     }
 
     /// Over all devices, as of their last steps.
     pub fn current_load(&self) -> Load {
-        let queued = Load { waiting: self.queue.as_ref().map_or(0, Sender::len), ..Load::default() };
         self.status.with(|status| {
+            let waiting = status.preparing + self.queue.as_ref().map_or(0, Sender::len);
+            let queued = Load { waiting, ..Load::default() };
             status.loads.iter().fold(queued, |sum, load| Load {
                 running: sum.running + load.running,
                 waiting: sum.waiting + load.waiting,
@@ -133,7 +149,7 @@ impl Service {
 
     /// The controller checkpoint's own settings.
     pub fn sampling(&self) -> Sampling {
-        self.sampling
+        self.intake.sampling()
     }
 
     pub fn platform(&self) -> Platform {
@@ -166,7 +182,7 @@ impl Worker {
     }
 
     /// It takes only as much as it can run, so that the rest stays free for another device.
-    fn serve(mut self, queue: &Receiver<(Work, Listener)>) {
+    fn serve(mut self, queue: &Receiver<(Prepared, Listener)>) {
         loop {
             self.listeners
                 .extract_if(|_, listener| listener.is_closed())
@@ -178,7 +194,7 @@ impl Worker {
             }
             let open = first.into_iter().chain(queue.try_iter()).filter(|(_, listener)| !listener.is_closed());
             let room = self.room - self.listeners.len();
-            self.listeners.extend(open.take(room).map(|(work, listener)| (self.engine.submit(work), listener)));
+            self.listeners.extend(open.take(room).map(|(work, listener)| (self.engine.enqueue(Ok(work)), listener)));
             match self.engine.step() {
                 Ok(events) => {
                     self.report_load();

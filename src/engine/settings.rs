@@ -57,6 +57,11 @@ pub struct FlowSettings {
 }
 
 impl FlowSettings {
+    /// A guidance of 1 has no null branch.
+    pub(super) fn null_text(&self) -> Option<&str> {
+        (self.guidance != 1.0).then_some(&self.negative_prompt)
+    }
+
     pub fn check(&self) -> Result<Spectral> {
         let Self { steps, guidance, .. } = self;
         ensure!((1..=MAX_STEPS).contains(steps), "steps is {steps}, but must be from 1 to {MAX_STEPS}");

@@ -23,6 +23,10 @@ pub enum Output {
 }
 
 pub enum Event {
+    /// The work has left the queue.
+    Started,
+    /// The device could not run it beside other work, so it waits to start again alone. Nothing is told twice.
+    Deferred,
     /// Only for work that asks to [`Watch`] its tokens.
     Token(WrittenToken),
     /// An episode finished a thought.
@@ -138,6 +142,7 @@ pub struct KvBytes {
     pub total: usize,
 }
 
+#[derive(Clone)]
 pub struct Recording {
     /// The workspace as the thought began, and as a picture.
     pub workspace: Latent,
@@ -146,7 +151,7 @@ pub struct Recording {
     pub logits: Vec<f32>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Hop {
     pub thought: String,
     pub prompt_tokens: usize,

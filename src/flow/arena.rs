@@ -30,13 +30,25 @@ impl Drop for Lease {
 pub struct Arena {
     device: Device,
     tensor: Tensor,
+    initial_rows: usize,
     free: Rc<RefCell<RangeAllocator<usize>>>,
 }
 
 impl Arena {
     pub fn new(device: &Device, dtype: DType, rows: usize, cols: usize) -> Result<Self> {
         let tensor = device.column(dtype, rows * cols)?.reshape(rows, cols, cols);
-        Ok(Self { device: device.clone(), tensor, free: Rc::new(RefCell::new(RangeAllocator::new(0..rows))) })
+        let free = Rc::new(RefCell::new(RangeAllocator::new(0..rows)));
+        Ok(Self { device: device.clone(), tensor, initial_rows: rows, free })
+    }
+
+    /// Gives back what it has grown by, unless rows are leased. Without memory for the change it stays as it is.
+    pub fn shrink(&mut self) {
+        if Rc::strong_count(&self.free) == 1
+            && self.tensor.rows() > self.initial_rows
+            && let Ok(small) = Self::new(&self.device, self.tensor.dtype(), self.initial_rows, self.tensor.cols())
+        {
+            *self = small;
+        }
     }
 
     /// Changes its address when it grows.

@@ -95,21 +95,23 @@ impl Sampler {
         Ok(lease)
     }
 
-    /// Queues the first step of every drawing, in as few passes as memory allows. Returns the FLOPs of each.
-    pub fn step(&mut self, mut drawings: &[Drawing]) -> Result<Vec<f64>> {
+    /// Frees the activations, and the room that no drawing holds.
+    pub fn release_buffers(&mut self) {
+        self.passes.release();
+        self.workspaces.release_buffers();
+        self.texts.shrink();
+    }
+
+    /// Queues the first step of as many drawings as share one pass, and returns the FLOPs of each of those.
+    pub fn step(&mut self, drawings: &[Drawing]) -> Result<Vec<f64>> {
         let sigmas = |ahead: usize| drawings.iter().filter_map(move |drawing| Some(drawing.steps.get(ahead)?.sigma));
         self.network.prepare(sigmas(0).collect(), (1..MAX_STEPS).flat_map(sigmas))?;
-        let (most_rows, mut flops) = ((MAX_PASS_ELEMENTS / self.network.config.width()).min(MAX_PASS_ROWS), Vec::new());
-        while !drawings.is_empty() {
-            let totals = drawings.iter().scan(0, |total, drawing| {
-                *total += drawing.image_rows();
-                Some(*total)
-            });
-            let (batch, rest) = drawings.split_at(totals.take_while(|&total| total <= most_rows).count().max(1));
-            flops.extend(self.pass(batch)?);
-            drawings = rest;
-        }
-        Ok(flops)
+        let most_rows = (MAX_PASS_ELEMENTS / self.network.config.width()).min(MAX_PASS_ROWS);
+        let totals = drawings.iter().scan(0, |total, drawing| {
+            *total += drawing.image_rows();
+            Some(*total)
+        });
+        self.pass(&drawings[..totals.take_while(|&total| total <= most_rows).count().max(1)])
     }
 
     fn pass(&mut self, drawings: &[Drawing]) -> Result<Vec<f64>> {

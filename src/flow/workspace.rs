@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use bytemuck::cast_slice;
+use rayon::prelude::*;
 
 use super::arena::{Arena, Lease};
 use super::{NoiseBand, Spectral};
@@ -73,6 +74,11 @@ impl Workspaces {
         self.channels
     }
 
+    pub(super) fn release_buffers(&mut self) {
+        self.transforms.release();
+        self.arena.shrink();
+    }
+
     fn allocate(&mut self, size: [usize; 2], spectral: &Spectral) -> Result<Workspace> {
         let (block, blocks) = (spectral.block(), size.map(|pixels| spectral.blocks(pixels)));
         Ok(Workspace {
@@ -126,12 +132,15 @@ impl Workspaces {
                 .zip(starts.clone())
                 .map(|(workspace, start)| picture_job(workspace, start, workspace.size));
             let pictures = self.transform(Direction::Inverse, [alike[0].block; 2], jobs.collect(), |_| Ok(()))?;
-            let values: Vec<f32> = self.device.read(&pictures)?;
-            let split = |((workspace, start), len): ((&&Workspace, usize), usize)| Latent {
-                size: workspace.size,
-                values: values[start..][..len].to_vec(),
-            };
-            latents.extend(alike.iter().zip(starts).zip(lens).map(split));
+            let mut parts: Vec<_> = starts.zip(lens).map(|(start, len)| (start..start + len, Vec::new())).collect();
+            self.device.visit_rows(&pictures, |first, piece| {
+                parts.par_iter_mut().for_each(|(range, values)| {
+                    let [start, end] = [range.start, range.end].map(|at| at.saturating_sub(first).min(piece.len()));
+                    values.extend_from_slice(&piece[start..end]);
+                });
+            })?;
+            latents
+                .extend(alike.iter().zip(parts).map(|(&&Workspace { size, .. }, (_, values))| Latent { size, values }));
         }
         Ok(latents)
     }

@@ -233,6 +233,10 @@ impl Decoder {
         &self.pool
     }
 
+    pub fn release_buffers(&mut self) {
+        self.passes.release();
+    }
+
     pub fn kv_bytes_per_token(&self) -> usize {
         self.network.layers.iter().map(|layer| layer.cache.cols() * layer.cache.dtype().bytes()).sum()
     }

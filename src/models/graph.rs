@@ -149,6 +149,11 @@ impl<Key: Hash + Eq + Clone, Ports> Passes<Key, Ports> {
         Self { device: device.clone(), scratch: HashMap::new(), compiled: HashMap::new() }
     }
 
+    /// Frees every pass and buffer.
+    pub fn release(&mut self) {
+        *self = Self::new(&self.device);
+    }
+
     pub fn get(&mut self, key: &Key, record: impl FnOnce(&mut Graph) -> Result<Ports>) -> Result<&Pass<Ports>> {
         if !self.compiled.contains_key(key) {
             let mut graph = Graph {

@@ -10,6 +10,7 @@ pub mod mmdit;
 mod modulation;
 pub mod patches;
 
+pub mod prompt;
 pub mod tokenizer;
 pub mod vae;
 pub mod vision;

@@ -1,12 +1,15 @@
 //! Pictures as a vision tower takes them: resized to whole tokens, normalised and cut into patches.
 
-use std::borrow::Cow;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use bytemuck::{Pod, cast_slice_mut};
+use half::bf16;
 use image::RgbImage;
 use serde::Deserialize;
 
 use super::config::VisionConfig;
+use crate::backend::DType;
 use crate::picture::{Filter, MAX_PIXELS, resize};
 use crate::weights::Folder;
 
@@ -39,12 +42,14 @@ struct PreprocessorConfig {
     size: AreaLimits,
 }
 
+#[derive(Clone)]
 pub struct Preprocessor {
     token_side: u32,
     min_area: f64,
     max_area: f64,
     /// The normalised value of each level of each channel.
     levels: [[f32; 256]; 3],
+    rounded_levels: [[bf16; 256]; 3],
 }
 
 impl Preprocessor {
@@ -65,8 +70,9 @@ impl Preprocessor {
         let level = |channel: usize, level: usize| {
             (level as f32 / 255.0 - config.image_mean[channel]) / config.image_std[channel]
         };
-        let levels = std::array::from_fn(|channel| std::array::from_fn(|value| level(channel, value)));
-        Ok(Self { token_side: vision.token_side() as u32, min_area, max_area, levels })
+        let levels: [[f32; 256]; 3] = std::array::from_fn(|channel| std::array::from_fn(|value| level(channel, value)));
+        let rounded_levels = levels.map(|levels| levels.map(bf16::from_f32));
+        Ok(Self { token_side: vision.token_side() as u32, min_area, max_area, levels, rounded_levels })
     }
 
     /// The rows and columns of tokens that a picture of this size becomes.
@@ -86,22 +92,34 @@ impl Preprocessor {
         Ok(grid.map(|tokens| tokens.max(1.0) as usize))
     }
 
-    pub fn fit<'a>(&self, picture: &'a RgbImage, grid: [usize; 2]) -> Cow<'a, RgbImage> {
+    pub fn fit(&self, picture: Arc<RgbImage>, grid: [usize; 2]) -> Arc<RgbImage> {
         let [height, width] = grid.map(|tokens| tokens as u32 * self.token_side);
         if picture.dimensions() == (width, height) {
-            return Cow::Borrowed(picture);
+            return picture;
         }
-        Cow::Owned(resize(picture, width, height, Filter::Bicubic))
+        resize(&picture, width, height, Filter::Bicubic).into()
     }
 
-    /// Appends the patch at `[row, column]`, ordered by channel, y and x.
-    pub fn cut(&self, picture: &RgbImage, [row, column]: [usize; 2], side: usize, values: &mut Vec<f32>) {
-        for (channel, levels) in self.levels.iter().enumerate() {
-            for y in row * side..(row + 1) * side {
-                let start = 3 * (y * picture.width() as usize + column * side);
-                let pixels = picture.as_raw()[start..start + 3 * side].as_chunks::<3>().0;
-                values.extend(pixels.iter().map(|pixel| levels[usize::from(pixel[channel])]));
-            }
+    /// Writes the patch at `[row, column]` to the start of `target`, as f32 or bf16, ordered by channel, y and x.
+    pub fn cut(&self, picture: &RgbImage, patch: [usize; 2], side: usize, dtype: DType, target: &mut [u8]) {
+        match dtype {
+            DType::Bf16 => cut(&self.rounded_levels, picture, patch, side, cast_slice_mut(target)),
+            _ => cut(&self.levels, picture, patch, side, cast_slice_mut(target)),
+        }
+    }
+}
+
+fn cut<T: Pod>(levels: &[[T; 256]; 3], picture: &RgbImage, [row, column]: [usize; 2], side: usize, target: &mut [T]) {
+    let (red, rest) = target.split_at_mut(side * side);
+    let (green, rest) = rest.split_at_mut(side * side);
+    let (blue, padding) = rest.split_at_mut(side * side);
+    padding.fill(T::zeroed());
+    let pixels = picture.as_raw().as_chunks::<3>().0;
+    for y in 0..side {
+        let line = &pixels[(row * side + y) * picture.width() as usize + column * side..][..side];
+        let [red, green, blue] = [&mut *red, &mut *green, &mut *blue].map(|plane| &mut plane[y * side..][..side]);
+        for (pixel, red, green, blue) in itertools::izip!(line, red, green, blue) {
+            [*red, *green, *blue] = std::array::from_fn(|channel| levels[channel][usize::from(pixel[channel])]);
         }
     }
 }

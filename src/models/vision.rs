@@ -252,16 +252,20 @@ impl VisionTower {
         network.blocks.iter().enumerate().map(block).sum::<f64>() + tokens as f64 * (mergers + embedding)
     }
 
-    /// Each picture comes with its [`Preprocessor::grid`].
+    pub fn release_buffers(&mut self) {
+        self.passes.release();
+    }
+
+    /// Each picture has been fitted to its [`Preprocessor::grid`].
     pub fn forward(&mut self, pictures: &[(&RgbImage, [usize; 2])]) -> Result<Features> {
         let network = &self.network;
         let (merge, patch_side) = (network.config.spatial_merge_size, network.config.patch_size);
-        let (mut rows, mut pixels, mut feature_rows) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut rows, mut patches, mut feature_rows) = (Vec::new(), Vec::new(), Vec::new());
         let (mut whole, mut windows) = (Vec::new(), Vec::new());
         let sequence =
             |start: usize, end: usize| [Span { start: start as i32, len: (end - start) as i32 }, Span::default()];
         for &(picture, grid) in pictures {
-            let (picture, picture_start) = (self.preprocessor.fit(picture, grid), rows.len());
+            let picture_start = rows.len();
             let mut token_rows = vec![0; grid[0] * grid[1]];
             for window in network.windows(grid) {
                 let window_start = rows.len();
@@ -271,7 +275,7 @@ impl VisionTower {
                         (0..merge * merge).map(|index| [row * merge + index / merge, col * merge + index % merge])
                     {
                         rows.push(network.row(patch, grid.map(|tokens| tokens * merge)));
-                        self.preprocessor.cut(&picture, patch, patch_side, &mut pixels);
+                        patches.push((picture, patch));
                     }
                 }
                 windows.push(sequence(window_start, rows.len()));
@@ -290,7 +294,10 @@ impl VisionTower {
         windows.resize(shape.windows, JointSequence::default());
 
         let pass = self.passes.get(&shape, |graph| network.record(graph, &shape))?;
-        self.device.write_floats(&pass.ports.patches, &pixels)?;
+        let (preprocessor, dtype) = (&self.preprocessor, pass.ports.patches.dtype());
+        self.device.fill_rows(&pass.ports.patches.slice_rows(0..patches.len()), |row, target| {
+            preprocessor.cut(patches[row].0, patches[row].1, patch_side, dtype, target);
+        })?;
         pass.run(&[cast_slice(&rows), cast_slice(&whole), cast_slice(&windows)])?;
         Ok(Features { tensor: pass.ports.features.clone(), rows: feature_rows })
     }

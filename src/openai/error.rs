@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use serde_json::{Value, json};
 
 use crate::engine::NotFinite;
-use crate::models::language::TooLong;
+use crate::models::prompt::TooLong;
 
 #[derive(Clone, Debug)]
 pub struct ApiError {

@@ -34,7 +34,7 @@ impl Job {
         off_async_threads(move || {
             let ((work, kept), (sender, events)) = (prepare(&shared)?, unbounded_channel());
             let submission = shared.service.submit(work, move |event| {
-                if !matches!(event, Event::Step) {
+                if !matches!(event, Event::Started | Event::Deferred | Event::Step) {
                     _ = sender.send(event);
                 }
             });
@@ -48,7 +48,7 @@ impl Job {
             Some(Event::Token(token)) => return Ok(Progress::Token(token)),
             Some(Event::Thought(thought)) => return Ok(Progress::Thought(thought)),
             Some(Event::Finished(result)) => result.map_err(ApiError::from),
-            Some(Event::Step) | None => Err(ApiError::new(500, "the engine lost the request")),
+            Some(_) | None => Err(ApiError::new(500, "the engine lost the request")),
         };
         self.has_finished = true;
         let output = result.map_err(|error| self.shared.check_health().err().unwrap_or(error))?;

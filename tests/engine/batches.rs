@@ -6,7 +6,7 @@ use std::sync::{LazyLock, mpsc};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use specflow::backend::{Device, DeviceId};
-use specflow::engine::{Engine, Event, Limits, Mode, Model, Outcome, Output, Request, Service, Work};
+use specflow::engine::{Engine, Event, Limits, Mode, Model, Outcome, Output, Request, Sampling, Service, Turn, Work};
 use specflow::flow::Schedule;
 use specflow::solver::{FlowOverrides, Overrides, Problem};
 use specflow::tasks::{Level, Task};
@@ -127,6 +127,29 @@ fn a_service_shares_work_among_its_engines_and_survives_a_bad_job() {
         }
     }
     assert_eq!((service.current_load().kv_pages_in_use, service.failure()), (0, None));
+}
+
+#[test]
+fn work_is_prepared_while_the_engine_has_no_room_for_it() {
+    let limits = Limits { max_model_len: 4096, max_num_seqs: 1, ..Limits::default() };
+    let (service, (sender, events)) =
+        (Service::start(&[DeviceId::Cpu], &Model::nano().unwrap(), limits).unwrap(), mpsc::channel());
+    let (resume, paused) = mpsc::channel::<()>();
+    let tell = sender.clone();
+    // The engine's thread stands still in this listener until the test ends.
+    let _running = service.submit(Work::Episode(job(0)), move |event| drop((tell.send(event), paused.recv())));
+    assert!(matches!(events.recv(), Ok(Event::Started)));
+
+    let (long, mut long_query, mut long_null_text) = ("Find a path. ".repeat(5000), job(0), job(0));
+    (long_query.query, long_null_text.settings.flow.negative_prompt) = (long.clone(), long);
+    let large_picture = Turn::new(vec![image::RgbImage::new(1500, 1500)], "", Sampling::default(), 1);
+    for work in [Work::Episode(long_query), Work::Episode(long_null_text), Work::Reply(large_picture)] {
+        let sender = sender.clone();
+        let _submission = service.submit(work, move |event| _ = sender.send(event));
+        let Ok(Event::Finished(Err(error))) = events.recv() else { panic!("it was not refused") };
+        assert!(format!("{error:#}").contains("too long"), "{error:#}");
+    }
+    drop(resume);
 }
 
 #[test]

@@ -1,8 +1,14 @@
-//! Texts inside templates.
+//! Texts inside templates, and pictures as patches.
 
 use std::sync::LazyLock;
 
+use bytemuck::cast_slice_mut;
+use half::bf16;
+use image::{Rgb, RgbImage};
 use proptest::prelude::*;
+use specflow::backend::DType;
+use specflow::models::config::LanguageConfig;
+use specflow::models::patches::Preprocessor;
 use specflow::models::tokenizer::{ChatTemplate, HOLE, Part, Role, Tokenizer};
 use specflow::weights::Folder;
 
@@ -19,6 +25,19 @@ fn text_merges_across_the_edges_of_a_hole() {
     let (tokenizer, _) = &*CONTROLLER;
     assert_eq!(tokenizer.encode(&format!(" Sea{HOLE}"), &["rch"]).unwrap(), tokenizer.encode_text(" Search").unwrap());
     assert_eq!(tokenizer.encode_text(" Search").unwrap().len(), 1);
+}
+
+/// Only a GPU takes bf16, so no other test without one sees it.
+#[test]
+fn a_bf16_patch_is_the_f32_patch_rounded_and_both_clear_their_gap() {
+    let folder = Folder::nano().join("controller");
+    let preprocessor =
+        Preprocessor::read(&folder, &LanguageConfig::read(&folder).unwrap().vision_config.unwrap()).unwrap();
+    let picture = RgbImage::from_fn(24, 16, |x, y| Rgb([x * 11, x * y, 255 - y].map(|level| level as u8)));
+    let (mut exact, mut rounded) = ([f32::NAN; 200], [bf16::NAN; 200]);
+    preprocessor.cut(&picture, [1, 2], 8, DType::F32, cast_slice_mut(&mut exact));
+    preprocessor.cut(&picture, [1, 2], 8, DType::Bf16, cast_slice_mut(&mut rounded));
+    assert_eq!((exact.map(bf16::from_f32), &exact[192..]), (rounded, &[0.0; 8][..]));
 }
 
 proptest! {

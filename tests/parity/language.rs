@@ -68,7 +68,7 @@ fn replies_do_not_depend_on_their_batch(device: &Device) {
         let tickets: Vec<_> = turns().map(|turn| engine.submit(Work::Reply(turn))).collect();
         let mut together = vec![Vec::new(); tickets.len()];
         while !engine.is_idle() {
-            for (ticket, event) in engine.step().unwrap() {
+            for (ticket, event) in engine.step().unwrap().into_iter().filter(|told| !matches!(told.1, Event::Started)) {
                 let Event::Finished(Ok(Output::Reply(reply))) = event else { panic!("a reply failed") };
                 together[tickets.binary_search(&ticket).unwrap()] = reply.logits;
             }

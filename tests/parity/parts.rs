@@ -4,7 +4,6 @@ use serde::Deserialize;
 use specflow::backend::Device;
 use specflow::engine::{TextEncoder, fit};
 use specflow::flow::{Drawing, Sampler, Schedule, Scheduler, Spectral, Step, shifted_sigmas};
-use specflow::models::language::Picture;
 use specflow::models::latent::Latent;
 use specflow::models::mmdit::Mmdit;
 use specflow::models::vae::Vae;
@@ -33,11 +32,11 @@ fn transformer_in_fp8(device: &Device) {
 
 fn text_encoder(device: &Device, name: &'static str) {
     let (case, mut encoder) = (Case::open(name), TextEncoder::load(device, &pipeline(), LIMITS).unwrap());
-    let pictures: Vec<_> =
-        case.pictures().iter().map(|picture| Picture::new(fit(picture, case.get("encoder_area")))).collect();
-    let prompt = encoder.prompt(&case.get::<String>("prompt"), &pictures, true).unwrap();
+    let shrink = |picture| encoder.conditioner.prompter.picture(fit(picture, case.get("encoder_area"))).unwrap();
+    let pictures: Vec<_> = case.pictures().iter().map(shrink).collect();
+    let prompt = encoder.conditioner.prompt(&case.get::<String>("prompt"), &pictures, true).unwrap();
     let mut found = Vec::new();
-    encoder.encode(&[prompt], |features, _| device.read_floats(features).map(|values| found = values)).unwrap();
+    encoder.encode(&[&prompt], |features, _| device.read_floats(features).map(|values| found = values)).unwrap();
     case.check(device, "embeddings", &found);
 }
 

@@ -163,6 +163,10 @@ impl Vae {
         Ok(Decoded { device: self.device.clone(), pixels: output, size: output_size, flops })
     }
 
+    pub fn release_buffers(&mut self) {
+        self.passes.release();
+    }
+
     fn run(&mut self, half: Half, input: &Latent) -> Result<Ports> {
         let (size, channels) = (input.size, input.channels());
         let pass = self.passes.get(&(half, size), |graph| {

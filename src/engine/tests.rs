@@ -1,0 +1,136 @@
+//! Passes that fail, on a device that can be made to.
+
+use std::collections::BTreeMap;
+
+use image::{Rgb, RgbImage};
+
+use super::*;
+use crate::backend::faulty::Faults;
+use crate::solver::{Overrides, Problem};
+use crate::tasks::{Level, Task};
+use crate::weights::Folder;
+
+const LIMITS: Limits = Limits {
+    max_model_len: 8192,
+    max_num_seqs: 8,
+    max_num_batched_tokens: 8192,
+    memory_utilization: 0.9,
+    prefix_caching: true,
+    num_speculative_tokens: 7,
+};
+
+fn picture(side: u32) -> RgbImage {
+    RgbImage::from_fn(side, side, |x, y| Rgb([x * 7, x * y, x ^ y].map(|level| level as u8)))
+}
+
+fn episode(size: usize) -> Work {
+    let overrides = Overrides { max_hops: Some(3), ..Overrides::default() };
+    let level = Level::generate(Task::Maze, size, 1, 0).unwrap();
+    let problem = Problem::level(level, None, &Model::nano().unwrap().manifest, &overrides).unwrap();
+    Work::Episode(Request { watch: Watch::Logprobs(1), ..problem.request() })
+}
+
+fn reply(side: u32) -> Work {
+    Work::Reply(Turn::new(vec![picture(side)], "Find a path.", Sampling::default(), 4))
+}
+
+fn edit(model: &Model, side: u32) -> Work {
+    let settings = FlowSettings { steps: 2, resize: false, ..model.manifest.settings().flow };
+    let pictures = vec![picture(side)];
+    Work::Edit(Edit { pictures, prompt: "red".into(), width: None, height: None, settings, noise: None })
+}
+
+/// Each job's events and result in words, and how often one was deferred.
+fn run(engine: &mut Engine, jobs: impl IntoIterator<Item = Work>) -> (Vec<Vec<String>>, usize) {
+    let mut told: BTreeMap<_, _> = jobs.into_iter().map(|work| (engine.submit(work), Vec::new())).collect();
+    let mut deferrals = 0;
+    while !engine.is_idle() {
+        for (ticket, event) in engine.step().unwrap() {
+            deferrals += usize::from(matches!(event, Event::Deferred));
+            told.get_mut(&ticket).unwrap().push(match event {
+                Event::Started | Event::Deferred => continue,
+                Event::Token(token) => format!("{token:?}"),
+                Event::Thought(thought) => thought,
+                Event::Step => "step".into(),
+                Event::Finished(Ok(Output::Episode(outcome))) => format!("{:?}", outcome.picture),
+                Event::Finished(Ok(Output::Edit(edited))) => format!("{:?}", edited.latent),
+                Event::Finished(Ok(Output::Reply(reply))) => format!("{:?}", reply.token_ids),
+                Event::Finished(Err(error)) => format!("{error:#}"),
+            });
+        }
+    }
+    assert_eq!(engine.current_load().kv_pages_in_use, 0);
+    (told.into_values().collect(), deferrals)
+}
+
+fn load(model: &Model) -> (Engine, Faults) {
+    let faults = Faults::default();
+    (Engine::load(&faults.device(), model, LIMITS).unwrap(), faults)
+}
+
+/// Each job's events on a sound device, and the most memory that one needs by itself.
+fn alone(model: &Model, jobs: impl IntoIterator<Item = Work>) -> (Vec<Vec<String>>, usize) {
+    let run_one = |work| {
+        let (mut engine, faults) = load(model);
+        (run(&mut engine, [work]).0.remove(0), faults.state().peak_bytes)
+    };
+    let (told, peaks): (_, Vec<_>) = jobs.into_iter().map(run_one).unzip();
+    (told, peaks.into_iter().max().unwrap())
+}
+
+#[test]
+fn a_job_that_is_too_large_fails_and_those_that_fit_alone_do_not() {
+    let nano = Model::nano().unwrap();
+    let with_canvases = || vec![episode(3), reply(32), episode(4), episode(4), episode(4)];
+    let without_canvases = || vec![reply(64), reply(32), reply(64), reply(64)];
+    for (jobs, deferrals) in [(with_canvases as fn() -> Vec<Work>, 1), (without_canvases, 0)] {
+        let ((expected, most_bytes), (mut engine, faults)) = (alone(&nano, jobs()), load(&nano));
+        faults.state().most_bytes = Some(most_bytes);
+        let mut crowd = jobs();
+        crowd.insert(2, reply(640));
+        let (mut told, deferred) = run(&mut engine, crowd);
+        let failure = told.remove(2).concat();
+        assert!(failure.contains("even by itself: too little cpu memory"), "{failure}");
+        assert!(told == expected && deferred == deferrals, "{deferred}");
+        assert!(run(&mut engine, jobs()).0 == expected);
+    }
+}
+
+/// Three failures in a row take a pass of three jobs down to one, which is deferred.
+fn check_shortage_at_any_time(model: &Model, jobs: impl Fn() -> [Work; 3]) {
+    let (mut engine, faults) = load(model);
+    let first = faults.state().allocations;
+    let expected = run(&mut engine, jobs()).0;
+    let (count, mut deferrals) = (faults.state().allocations - first, 0);
+    assert!(expected == run(&mut Engine::load(&Device::cpu(), model, LIMITS).unwrap(), jobs()).0);
+    for offset in (1..count).step_by(count / 40 + 1) {
+        let (mut engine, faults) = load(model);
+        faults.state().failing_allocations = first + offset..first + offset + 3;
+        let (told, deferred) = run(&mut engine, jobs());
+        assert!(told == expected, "allocation {offset}");
+        deferrals += deferred;
+    }
+    assert!(deferrals > 0);
+}
+
+#[test]
+fn a_shortage_at_any_time_changes_no_episode_and_tells_nothing_twice() {
+    check_shortage_at_any_time(&Model::nano().unwrap(), || [2, 3, 2].map(episode));
+}
+
+#[test]
+fn a_shortage_at_any_time_changes_no_edit() {
+    let model = Model::open(Folder::new("tests/fixtures/edit")).unwrap();
+    check_shortage_at_any_time(&model, || [32, 64, 48].map(|side| edit(&model, side)));
+}
+
+#[test]
+fn a_lost_device_is_no_fault_of_a_job() {
+    for steps in 0..12 {
+        let (mut engine, faults) = load(&Model::nano().unwrap());
+        engine.submit(episode(3));
+        (0..steps).for_each(|_| drop(engine.step().unwrap()));
+        faults.state().is_lost = true;
+        assert_eq!(engine.step().err().unwrap().root_cause().to_string(), "the device is gone");
+    }
+}
