@@ -2,6 +2,7 @@
 
 mod access;
 mod chat;
+mod connections;
 mod edits;
 mod job;
 mod metrics;
@@ -14,7 +15,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use axum::serve::ListenerExt;
 use tokio::sync::oneshot;
 
 use crate::backend::DeviceId;
@@ -65,7 +65,8 @@ impl Server {
             max_tokens: options.max_tokens,
             ..Deployment::new(&name, model, overrides, service.sampling(), service.platform())
         };
-        let shared = Arc::new(Shared::new(service, deployment, options, devices.len() * limits.max_num_seqs));
+        let places = devices.len() * limits.max_num_seqs + usize::from(options.max_queue);
+        let shared = Arc::new(Shared::new(service, deployment, options, places));
         let access = Access::new(options.api_key.as_deref(), self.is_local());
         let router = routes::router(shared.clone(), access, options);
         // Each blocking thread may hold a picture that is being decoded.
@@ -73,15 +74,20 @@ impl Server {
             .max_blocking_threads(std::thread::available_parallelism().map_or(1, usize::from))
             .enable_all()
             .build()?;
-        runtime.block_on(self.serve(router, on_ready))
+        runtime.block_on(self.serve(router, places, on_ready))
     }
 
-    async fn serve(self, router: axum::Router, on_ready: impl FnOnce(SocketAddr) -> Result<()>) -> Result<()> {
+    async fn serve(
+        self,
+        router: axum::Router,
+        places: usize,
+        on_ready: impl FnOnce(SocketAddr) -> Result<()>,
+    ) -> Result<()> {
         let mut signalled = signals()?;
-        // A stream's small chunks must not wait for one another.
-        let listener = tokio::net::TcpListener::from_std(self.listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
+        let listener = tokio::net::TcpListener::from_std(self.listener)?;
         let (drain, drained) = oneshot::channel::<()>();
-        let serving = axum::serve(listener, router).with_graceful_shutdown(async { _ = drained.await });
+        let limits = (self.options.most_connections(places), self.options.client_timeout());
+        let serving = connections::serve(listener, router, limits, drained);
         on_ready(self.address)?;
         let patience = async {
             signalled().await;
@@ -90,7 +96,7 @@ impl Server {
         };
         tokio::select! {
             biased;
-            served = serving => Ok(served?),
+            served = serving => served,
             () = patience => bail!("stopped before all requests had finished"),
         }
     }

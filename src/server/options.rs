@@ -1,10 +1,14 @@
 //! The server's settings. They double as command-line flags.
 
 use std::num::NonZeroU16;
+use std::time::Duration;
 
 use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 
 use crate::openai::DEFAULT_MAX_TOKENS;
+
+/// For idle clients, health checks and refusals, beyond the connections of the requests that are admitted.
+const SPARE_CONNECTIONS: usize = 512;
 
 #[derive(Clone, clap::Args)]
 #[group(id = "server")]
@@ -31,7 +35,23 @@ pub struct Options {
     /// The largest request, in MiB; a larger one gets a 413
     #[arg(long, default_value = "32")]
     pub max_body_mib: NonZeroU16,
+    /// The most open connections; more wait to be accepted [default: 512 more than the requests that run or wait]
+    #[arg(long)]
+    pub max_connections: Option<NonZeroU16>,
+    /// How long a client may stay idle, take over a request's head or its body, or leave a response unread
+    #[arg(long, default_value = "120")]
+    pub client_timeout_seconds: NonZeroU16,
     /// How long requests may take to finish after SIGTERM
     #[arg(long, default_value_t = 300)]
     pub drain_seconds: u64,
+}
+
+impl Options {
+    pub(super) fn most_connections(&self, places: usize) -> usize {
+        self.max_connections.map_or(places + SPARE_CONNECTIONS, |most| most.get().into())
+    }
+
+    pub(super) fn client_timeout(&self) -> Duration {
+        Duration::from_secs(self.client_timeout_seconds.get().into())
+    }
 }

@@ -11,9 +11,6 @@ use super::metrics::Metrics;
 use crate::engine::Service;
 use crate::openai::{ApiError, Deployment, unix_time};
 
-/// An upload that has stalled must give its place back.
-const UPLOAD_TIME: Duration = Duration::from_secs(120);
-
 pub(super) struct Shared {
     pub service: Service,
     pub deployment: Deployment,
@@ -22,6 +19,8 @@ pub(super) struct Shared {
     checks_name: bool,
     places: Arc<Semaphore>,
     capacity: usize,
+    /// An upload that has stalled must give its place back.
+    upload_time: Duration,
     requests: AtomicU64,
 }
 
@@ -32,8 +31,7 @@ pub(super) struct Place {
 }
 
 impl Shared {
-    pub fn new(service: Service, deployment: Deployment, options: &Options, running: usize) -> Self {
-        let capacity = running + usize::from(options.max_queue);
+    pub fn new(service: Service, deployment: Deployment, options: &Options, capacity: usize) -> Self {
         Self {
             requests: AtomicU64::new(0),
             service,
@@ -43,6 +41,7 @@ impl Shared {
             checks_name: options.served_model_name.is_some(),
             places: Arc::new(Semaphore::new(capacity)),
             capacity,
+            upload_time: options.client_timeout(),
         }
     }
 
@@ -63,8 +62,9 @@ impl Shared {
         self.check_health()?;
         let full = |_| ApiError::new(429, "the queue is full: try again later").with_code("queue_full");
         let place = Place { taken: Instant::now(), _permit: self.places.clone().try_acquire_owned().map_err(full)? };
-        let late = |_| ApiError::new(408, format!("the body did not arrive within {} seconds", UPLOAD_TIME.as_secs()));
-        Ok((place, tokio::time::timeout(UPLOAD_TIME, upload).await.map_err(late)??))
+        let seconds = self.upload_time.as_secs();
+        let late = |_| ApiError::new(408, format!("the body did not arrive within {seconds} seconds"));
+        Ok((place, tokio::time::timeout(self.upload_time, upload).await.map_err(late)??))
     }
 
     pub fn places_taken(&self) -> usize {

@@ -90,10 +90,13 @@ impl Server {
 
     /// Promises a chat request of `length` bytes, sends `body`, and leaves the connection to the caller.
     pub fn connect(&self, length: usize, body: &str) -> TcpStream {
+        self.send_raw(&format!("POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n{body}"))
+    }
+
+    pub fn send_raw(&self, text: &str) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        let request = format!("POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n{body}");
-        stream.write_all(request.as_bytes()).unwrap();
+        stream.write_all(text.as_bytes()).unwrap();
         stream
     }
 

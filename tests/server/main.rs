@@ -4,6 +4,7 @@
 mod support;
 
 mod access;
+mod connections;
 mod edits;
 mod episodes;
 mod harness;
