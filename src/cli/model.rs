@@ -138,7 +138,7 @@ impl FlowModelArguments {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArguments {
-    /// A folder, a hub id, or a built-in name: nano or qwen [default: the embedded nano]
+    /// A folder, a hub id, or a built-in name: nano, qwen or paper (random weights) [default: the embedded nano]
     #[arg(long)]
     model: Option<String>,
     /// Adapts the controller; may be repeated

@@ -73,3 +73,12 @@ fn cuda_without_a_gpu_is_refused() {
     let sandbox = Sandbox::new();
     Run::of(sandbox.command("solve lake.txt --device cuda").env("CUDA_VISIBLE_DEVICES", "")).assert_refused(&["CUDA"]);
 }
+
+#[test]
+fn the_help_names_every_built_in_model() {
+    let help = Sandbox::new().run("solve --help").stdout;
+    let flag = help.split_once("--model <").unwrap().1.split_once("--").unwrap().0;
+    for model in std::fs::read_dir("models").unwrap() {
+        assert!(flag.contains(model.unwrap().file_name().to_str().unwrap()), "{flag}");
+    }
+}
