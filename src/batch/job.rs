@@ -51,6 +51,13 @@ pub struct Options {
     pub overrides: Overrides,
 }
 
+impl Options {
+    /// Whether the output has lines already.
+    pub fn resumes(&self) -> bool {
+        !is_standard_stream(&self.output) && self.output.metadata().is_ok_and(|metadata| metadata.len() > 0)
+    }
+}
+
 fn seconds(text: &str) -> Result<Duration> {
     let seconds = text.parse()?;
     ensure!(seconds > 0.0, "it must be above 0");

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use specflow::batch::{self, Job, Options, Tally};
+use specflow::weights::Hub;
 
 use super::model::{ModelArguments, ServiceArguments};
 use super::{printable, tell};
@@ -38,7 +39,9 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
     let Arguments { dry_run, options, model, service } = arguments;
     service.refuse_idle_gpu()?;
     let (devices, limits) = service.choose()?;
-    let (model_name, model) = (model.name().into(), model.open(options.overrides.mode)?);
+    // A branch that has moved on would be another model than the one that made the results so far.
+    let hub = if options.resumes() { Hub::from_environment().without_updates() } else { Hub::from_environment() };
+    let (model_name, model) = (model.name().into(), model.open_from(&hub, options.overrides.mode)?);
     let job = Job { options: options.clone(), model, model_name, devices, limits, tell: |line| tell(printable(line)) };
     if *dry_run { job.dry_run() } else { job.run(batch::stop_on_signals) }.map(conclude)
 }

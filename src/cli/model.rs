@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use specflow::backend::{Availability, DeviceId, Quantization};
 use specflow::engine::{Engine, Limits, Mode, Model};
-use specflow::weights::{Folder, Lora};
+use specflow::weights::{Folder, Hub, Lora};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum DeviceChoice {
@@ -158,7 +158,12 @@ impl ModelArguments {
     }
 
     pub fn open(&self, mode: Option<Mode>) -> Result<Model> {
-        let mut model = self.flow.adapt(self.model.as_deref().map_or_else(|| Ok(Folder::nano()), Folder::locate)?)?;
+        self.open_from(&Hub::from_environment(), mode)
+    }
+
+    pub fn open_from(&self, hub: &Hub, mode: Option<Mode>) -> Result<Model> {
+        let locate = |name| Folder::locate_with(name, hub);
+        let mut model = self.flow.adapt(self.model.as_deref().map_or_else(|| Ok(Folder::nano()), locate)?)?;
         model.controller_loras.extend_from_slice(&self.controller_lora);
         Ok(if mode == Some(Mode::Image) { model.without_controller() } else { model })
     }

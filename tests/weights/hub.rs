@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use safetensors::Dtype::BF16;
 use serde_json::{Value, json};
-use specflow::weights::{Checkpoint, Folder};
+use specflow::weights::{Checkpoint, Folder, Hub};
 
 use crate::mock_hub::{COMMIT, Fault, MockHub, TOKEN, blob_name};
 use crate::tensors::{Tensor, assert_weight, named, serialize};
@@ -63,6 +64,7 @@ fn only_the_files_that_are_read_are_downloaded_and_only_once() {
     let downloads = hub.requests().into_iter().filter(|request| request.target.starts_with("/file/"));
     assert!(downloads.map(|request| request.target.starts_with("/file/transformer/")).eq([true; 4]));
     assert_reads_transformer(&hub.locate("org/model/transformer").unwrap());
+    assert!(hub.requests().iter().map(|request| &request.target).eq(["/api/models/org/model/revision/main"]));
     assert_reads_transformer(&hub.locate(&format!("org/model@{COMMIT}/transformer/")).unwrap());
     hub.assert_not_asked();
 }
@@ -91,6 +93,7 @@ fn a_cache_without_a_listing_serves_a_machine_without_a_network() {
     }
     hub.state().fault = Fault::HangsUp;
     let transformer = hub.locate("org/model/transformer").unwrap();
+    assert_eq!(hub.requests().len(), 1);
     assert_reads_transformer(&transformer);
     hub.assert_not_asked();
     assert!(!transformer.contains("unknown.json") && !transformer.contains("other.json"));
@@ -101,6 +104,61 @@ fn a_cache_without_a_listing_serves_a_machine_without_a_network() {
     assert_refused(open_vae(&hub), &["HF_HUB_OFFLINE"]);
     assert_refused(hub.locate("org/model@v2"), &["org/model@v2", "not in the cache", "HF_HUB_OFFLINE"]);
     hub.assert_not_asked();
+}
+
+/// A hub whose branch has moved since its transformer was cached. Only `specflow.json` has changed.
+fn moved_hub() -> MockHub {
+    let hub = hub();
+    assert_eq!(manifest(hub.locate("org/model")), "{}");
+    assert_reads_transformer(&hub.locate("org/model/transformer").unwrap());
+    hub.requests();
+    let mut state = hub.state();
+    state.files.insert("specflow.json".into(), b"[]".into());
+    (state.head, state.commit) = ("f".repeat(40), "f".repeat(40));
+    drop(state);
+    hub
+}
+
+fn manifest(folder: anyhow::Result<Folder>) -> String {
+    folder.unwrap().text("specflow.json").unwrap()
+}
+
+#[test]
+fn a_branch_that_has_moved_is_followed_and_only_its_changes_are_downloaded() {
+    let mut hub = moved_hub();
+    assert_eq!(manifest(hub.locate("org/model")), "[]");
+    assert_reads_transformer(&hub.locate("org/model/transformer").unwrap());
+    let targets = hub.requests().into_iter().map(|request| request.target);
+    assert!(targets.filter(|target| target.starts_with("/file/")).eq(["/file/specflow.json"]));
+    assert_eq!(manifest(hub.locate(&format!("org/model@{COMMIT}"))), "{}");
+    hub.settings.is_offline = true;
+    assert_eq!(manifest(hub.locate("org/model")), "[]");
+    hub.assert_not_asked();
+}
+
+#[test]
+fn a_branch_that_cannot_be_updated_comes_from_the_cache() {
+    for fault in [Fault::HangsUp, Fault::StaysSilent, Fault::Answers(503), Fault::Answers(401)] {
+        let mut hub = moved_hub();
+        hub.state().fault = fault;
+        hub.settings.update_timeout = Some(Duration::from_millis(100));
+        assert_eq!(manifest(hub.locate("org/model")), "{}");
+    }
+    let hub = moved_hub();
+    hub.state().commit = COMMIT.into();
+    assert_eq!(manifest(hub.locate("org/model")), "{}", "the new commit has no listing");
+    let hub = moved_hub();
+    write(&cached(&hub, "snapshots"), &hub.state().head, "");
+    assert_eq!(manifest(hub.locate("org/model")), "{}", "the cache cannot take the new commit");
+}
+
+#[test]
+fn a_job_that_resumes_can_keep_to_the_cached_commit() {
+    let hub = moved_hub();
+    let pinned = Hub::new(hub.settings.clone()).without_updates();
+    assert_eq!(manifest(Folder::locate_with("nano", &pinned).unwrap().part("org/model")), "{}");
+    hub.assert_not_asked();
+    assert_eq!(manifest(Folder::locate_with("org/model@new", &pinned)), "[]");
 }
 
 #[test]

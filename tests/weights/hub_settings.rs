@@ -29,6 +29,13 @@ fn the_most_specific_variable_gives_the_token() {
 }
 
 #[test]
+fn the_wait_for_news_of_a_branch_can_be_set() {
+    for (value, seconds) in [("20", 20), ("", 3)] {
+        assert_eq!(settings(&[("HF_HUB_ETAG_TIMEOUT", value)]).update_timeout.unwrap().as_secs(), seconds);
+    }
+}
+
+#[test]
 fn an_empty_variable_counts_as_unset() {
     for (value, is_offline) in [("1", true), ("True", true), ("0", false), ("", false)] {
         let settings = settings(&[("HOME", "/a"), ("HF_HUB_OFFLINE", value), ("HF_ENDPOINT", "")]);

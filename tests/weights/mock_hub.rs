@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::{Value, json};
@@ -29,16 +30,21 @@ pub enum Fault {
     IgnoresRanges,
     WrongContent,
     HangsUp,
+    StaysSilent,
+    Answers(u16),
 }
 
 #[derive(Default)]
 pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
+    /// The one that has the files.
+    pub commit: String,
     /// Where every branch and tag points.
     pub head: String,
     pub extra_entry: Option<Value>,
     pub fault: Fault,
     requests: Vec<Request>,
+    unanswered: Vec<TcpStream>,
 }
 
 pub struct MockHub {
@@ -51,7 +57,8 @@ impl MockHub {
     /// Serves `files` as `org/model`.
     pub fn new(files: &[(&str, &[u8])]) -> Self {
         let files = files.iter().map(|&(name, content)| (name.to_owned(), content.to_vec())).collect();
-        let state = Arc::new(Mutex::new(State { files, head: COMMIT.into(), ..State::default() }));
+        let state =
+            Arc::new(Mutex::new(State { files, commit: COMMIT.into(), head: COMMIT.into(), ..State::default() }));
         let (listener, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), TempDir::new().unwrap());
         let (address, served) = (listener.local_addr().unwrap(), state.clone());
         std::thread::spawn(move || {
@@ -64,6 +71,7 @@ impl MockHub {
             cache: Some(cache.path().into()),
             token: Some(TOKEN.into()),
             is_offline: false,
+            update_timeout: Some(Duration::from_secs(120)),
         };
         Self { state, settings, cache }
     }
@@ -105,13 +113,15 @@ type Answer = (u16, String, Vec<u8>);
 impl State {
     fn serve(&mut self, mut stream: TcpStream, port: u16) {
         let mut lines = BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
-        let target = lines.next().unwrap().split(' ').nth(1).unwrap().to_owned();
+        let Some(first) = lines.next() else { return };
+        let target = first.split(' ').nth(1).unwrap().to_owned();
         let header = |line: String| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()));
         let request = Request { target, headers: lines.filter_map(header).collect() };
         self.requests.push(request.clone());
         let (status, header, body) = self.answer(&request, port).unwrap_or((404, String::new(), Vec::new()));
         let sent = match self.fault {
             Fault::HangsUp => return,
+            Fault::StaysSilent => return self.unanswered.push(stream),
             Fault::CutOff(bytes) if is_large(&request.target) => bytes.min(body.len()),
             _ => body.len(),
         };
@@ -123,11 +133,13 @@ impl State {
     fn answer(&self, request: &Request, port: u16) -> Option<Answer> {
         let after = |prefix: &str| request.target.strip_prefix(prefix);
         let redirect = |location: String| Some((302, format!("location: {location}\r\n"), Vec::new()));
-        if after("/api/models/org/model/revision/").is_some() {
+        if let Fault::Answers(status) = self.fault {
+            Some((status, String::new(), Vec::new()))
+        } else if after("/api/models/org/model/revision/").is_some() {
             Some((200, String::new(), json!({"sha": self.head}).to_string().into()))
-        } else if let Some(query) = after(&format!("/api/models/org/model/tree/{COMMIT}?recursive=true")) {
+        } else if let Some(query) = after(&format!("/api/models/org/model/tree/{}?recursive=true", self.commit)) {
             Some(self.page(query.strip_prefix("&cursor=").map_or(0, |cursor| cursor.parse().unwrap()), port))
-        } else if let Some(name) = after(&format!("/org/model/resolve/{COMMIT}/")) {
+        } else if let Some(name) = after(&format!("/org/model/resolve/{}/", self.commit)) {
             // The same server under another name plays the host of large files.
             redirect(if is_large(name) {
                 format!("http://localhost:{port}/edge/{name}")

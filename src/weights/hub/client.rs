@@ -71,9 +71,15 @@ impl Client {
         Self { agent: config.build().new_agent(), settings: settings.clone(), repository: repository.to_owned() }
     }
 
-    pub fn commit(&self, revision: &str) -> Result<String> {
+    /// For a revision that the cache has too. There is no answer if the settings forbid asking.
+    pub fn check_commit(&self, revision: &str) -> Option<Result<String>> {
+        let timeout = self.settings.update_timeout.filter(|_| !self.settings.is_offline)?;
+        Some(self.commit(revision, Some(timeout)))
+    }
+
+    pub fn commit(&self, revision: &str, timeout: Option<Duration>) -> Result<String> {
         let route = format!("api/models/{}/revision/{}", self.repository, utf8_percent_encode(revision, ESCAPED));
-        let Revision { sha } = json(self.get(&route, 0)?)?;
+        let Revision { sha } = json(self.get(&route, 0, timeout)?)?;
         ensure!(is_commit(&sha), "the hub gives {sha:?} as the commit of {revision}");
         Ok(sha)
     }
@@ -81,7 +87,7 @@ impl Client {
     pub fn listing(&self, commit: &str) -> Result<Listing> {
         let (mut files, mut query) = (BTreeMap::new(), "recursive=true".to_owned());
         for _ in 0..MAX_LISTING_PAGES {
-            let response = self.get(&format!("api/models/{}/tree/{commit}?{query}", self.repository), 0)?;
+            let response = self.get(&format!("api/models/{}/tree/{commit}?{query}", self.repository), 0, None)?;
             let next = next_page_query(&response);
             for TreeEntry { r#type, path, oid, size, lfs, xet_hash } in json::<Vec<_>>(response)? {
                 let (lfs_sha256, lfs_size) = lfs.map(|lfs| (lfs.oid, lfs.size)).unzip();
@@ -99,12 +105,12 @@ impl Client {
     pub fn file(&self, commit: &str, path: &Path, offset: u64) -> Result<(u64, impl Read + use<>)> {
         let escaped = path.iter().map(|part| utf8_percent_encode(&part.to_string_lossy(), ESCAPED).to_string());
         let route = format!("{}/resolve/{commit}/{}", self.repository, escaped.collect::<Vec<_>>().join("/"));
-        let response = self.get(&route, offset)?;
+        let response = self.get(&route, offset, None)?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { offset } else { 0 };
         Ok((start, response.into_body().into_reader()))
     }
 
-    fn get(&self, route: &str, offset: u64) -> Result<Response<Body>> {
+    fn get(&self, route: &str, offset: u64, timeout: Option<Duration>) -> Result<Response<Body>> {
         let HubSettings { endpoint, token, is_offline, .. } = &self.settings;
         ensure!(!is_offline, "HF_HUB_OFFLINE forbids downloads");
         let mut request = self.agent.get(format!("{}/{route}", endpoint.trim_end_matches('/')));
@@ -114,7 +120,7 @@ impl Client {
         if offset > 0 {
             request = request.header("range", format!("bytes={offset}-"));
         }
-        request.call().map_err(|error| match error {
+        request.config().timeout_global(timeout).build().call().map_err(|error| match error {
             // The hub answers alike for a model that is missing and for one that is hidden.
             ureq::Error::StatusCode(status @ (401 | 403 | 404)) => anyhow!(
                 "{endpoint} answers {status}: check the name and revision, and for a private or gated model HF_TOKEN"

@@ -32,7 +32,13 @@ impl Hub {
         Self { settings: settings.into(), snapshots: Arc::default() }
     }
 
-    pub(super) fn from_environment() -> Self {
+    /// It keeps to the commits that the cache has, and asks only about other revisions.
+    #[must_use]
+    pub fn without_updates(&self) -> Self {
+        Self::new(HubSettings { update_timeout: None, ..(*self.settings).clone() })
+    }
+
+    pub fn from_environment() -> Self {
         static HUB: LazyLock<Hub> =
             LazyLock::new(|| Hub::new(HubSettings::from_variables(|name| std::env::var(name).ok())));
         HUB.clone()

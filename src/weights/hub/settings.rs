@@ -1,6 +1,10 @@
 //! The environment variables of `huggingface_hub`.
 
 use std::path::PathBuf;
+use std::time::Duration;
+
+/// Short, because a machine whose packets vanish waits this long for each model that it has in its cache.
+const UPDATE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Not `Debug`, which would show the token.
 #[derive(Clone)]
@@ -10,6 +14,8 @@ pub struct HubSettings {
     pub cache: Option<PathBuf>,
     pub token: Option<String>,
     pub is_offline: bool,
+    /// How long the hub has to say whether a cached branch has moved. With none it is not asked.
+    pub update_timeout: Option<Duration>,
 }
 
 impl HubSettings {
@@ -32,7 +38,9 @@ impl HubSettings {
         let in_home = |name: &str| Some(home.as_ref()?.join(name));
         let saved_token = || std::fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_home("token"))?).ok();
         let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        let seconds = |text: String| Duration::try_from_secs_f32(text.parse().ok()?).ok();
         Self {
+            update_timeout: variable("HF_HUB_ETAG_TIMEOUT").and_then(seconds).or(Some(UPDATE_TIMEOUT)),
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
             cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).or_else(|| in_home("hub")),
             token: variable("HF_TOKEN").or_else(|| saved_token().and_then(trimmed)),

@@ -27,19 +27,34 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Asks the hub only about a revision that the cache does not know.
+    /// A branch or a tag leads to where the hub says, or failing that to where the cache does.
     pub(super) fn open(repository: Repository, cache: Cache, client: Client) -> Result<Self> {
-        let revision = &repository.revision;
-        let known = if is_commit(revision) { Some(revision.clone()) } else { cache.commit(revision) };
-        let is_new = known.is_none();
-        let commit = known.map_or_else(|| client.commit(revision), Ok).context("it is not in the cache")?;
-        let snapshot = Self { repository, commit, cache, client, listing: OnceLock::new() };
+        let revision = repository.revision.clone();
+        let cached = if is_commit(&revision) { Some(revision.clone()) } else { cache.commit(&revision) };
+        let is_new = cached.is_none();
+        let commit = cached.map_or_else(|| client.commit(&revision, None), Ok).context("it is not in the cache")?;
+        let mut snapshot = Self { repository, commit, cache, client, listing: OnceLock::new() };
         if is_new {
             snapshot.listing()?;
             // A read-only cache may still hold this commit's files.
-            snapshot.cache.save_commit(&snapshot.repository.revision, &snapshot.commit).ok();
+            snapshot.cache.save_commit(&revision, &snapshot.commit).ok();
+        } else if !is_commit(&revision)
+            && let Err(error) = snapshot.update()
+        {
+            eprintln!("warning: using the cached {snapshot}, which cannot be updated: {error:#}");
         }
         Ok(snapshot)
+    }
+
+    /// Moves to the revision's latest commit, or changes nothing.
+    fn update(&mut self) -> Result<()> {
+        let revision = &self.repository.revision;
+        if let Some(latest) = self.client.check_commit(revision).transpose()?.filter(|latest| *latest != self.commit) {
+            let listing = self.listing_of(&latest)?;
+            self.cache.save_commit(revision, &latest).context("cannot write to the cache")?;
+            (self.commit, self.listing) = (latest, Ok(listing).into());
+        }
+        Ok(())
     }
 
     pub fn commit(&self) -> &str {
@@ -95,14 +110,18 @@ impl Snapshot {
     }
 
     fn listing(&self) -> Result<&Listing> {
+        let listing = self.listing.get_or_init(|| self.listing_of(&self.commit));
+        listing.as_ref().map_err(|error| anyhow!("{error:#}"))
+    }
+
+    fn listing_of(&self, commit: &str) -> Result<Listing> {
         let download = || {
-            let listing = self.client.listing(&self.commit)?;
+            let listing = self.client.listing(commit)?;
             // Without it, a later run only has to ask again.
-            self.cache.save_listing(&self.commit, &listing).ok();
+            self.cache.save_listing(commit, &listing).ok();
             Ok(listing)
         };
-        let listing = self.listing.get_or_init(|| self.cache.listing(&self.commit).map_or_else(download, Ok));
-        listing.as_ref().map_err(|error| anyhow!("{error:#}"))
+        self.cache.listing(commit).map_or_else(download, Ok)
     }
 }
 
