@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::pictures::PictureHashes;
 use super::row::{Fields, Label};
 use crate::digest::Digest;
 
@@ -43,7 +44,7 @@ pub struct Answer {
 impl Answer {
     /// With its line end, so that one write appends it.
     pub fn into_line(self) -> String {
-        let Label { line, custom_id, hash, metadata, is_openai } = self.label;
+        let Label { line, custom_id, hash, picture_hashes, metadata, is_openai } = self.label;
         let mut fields = Fields::new();
         let mut set = |name: &str, value| _ = fields.insert(name.into(), value);
         set("custom_id", custom_id);
@@ -62,6 +63,9 @@ impl Answer {
         }
         set("line", line.into());
         set("row_hash", hash.to_string().into());
+        if !picture_hashes.is_empty() {
+            set("picture_hashes", json!(picture_hashes));
+        }
         format!("{}\n", Value::Object(fields))
     }
 }
@@ -71,5 +75,7 @@ impl Answer {
 pub struct Recorded {
     pub custom_id: Value,
     pub row_hash: Digest,
+    #[serde(default)]
+    pub picture_hashes: PictureHashes,
     pub error: Option<IgnoredAny>,
 }

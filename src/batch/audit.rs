@@ -3,8 +3,11 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, Seek, Write};
+use std::path::Path;
 
 use anyhow::Result;
+use itertools::Itertools;
+use rayon::prelude::*;
 
 use super::answer::Recorded;
 use super::lines::{Line, lines};
@@ -13,6 +16,24 @@ use crate::digest::Digest;
 
 /// A result holds its row's metadata, and may quote the rest in an error.
 const MAX_RESULT_BYTES: u64 = 16 * MAX_LINE_BYTES;
+
+/// The pictures of this many lines are read side by side.
+const LINES_AT_ONCE: usize = 256;
+
+/// A line without the bulk of its result.
+struct Entry {
+    number: u64,
+    bytes: u64,
+    is_blank: bool,
+    recorded: Option<Recorded>,
+}
+
+impl From<Line> for Entry {
+    fn from(Line { number, bytes, .. }: Line) -> Self {
+        let (is_blank, recorded) = (bytes.trim_ascii().is_empty(), serde_json::from_slice(&bytes).ok());
+        Self { number, bytes: bytes.len() as u64, is_blank, recorded }
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct Audit {
@@ -28,32 +49,43 @@ pub struct Audit {
 }
 
 impl Audit {
-    /// Takes each row that has its line in `file` out of `pending`.
-    pub fn new(file: &File, pending: &mut HashSet<Digest>, retry_errors: bool) -> Result<Self> {
+    /// Takes each row that has its line in `file` out of `pending`. Relative paths of pictures start at `pictures`.
+    pub fn new(file: &File, pending: &mut HashSet<Digest>, pictures: &Path, retry_errors: bool) -> Result<Self> {
         let mut audit = Self::default();
-        for line in whole_lines(file)? {
-            let line = line?;
-            audit.whole_bytes += line.bytes.len() as u64;
-            match serde_json::from_slice::<Recorded>(&line.bytes) {
-                Ok(Recorded { error: None, row_hash, .. }) if pending.remove(&row_hash) => audit.results += 1,
-                Ok(Recorded { error: None, custom_id, .. }) => audit.drop_stale(
-                    &line,
-                    &format!(
-                        "is for the row {custom_id}, which has changed, has left the input, or has a result already"
-                    ),
-                ),
-                Ok(Recorded { row_hash, .. }) if !retry_errors && pending.remove(&row_hash) => audit.errors += 1,
-                Err(_) if !line.bytes.trim_ascii().is_empty() => audit.drop_stale(&line, "is not a result"),
-                _ => audit.dropped.push(line.number),
+        for entries in &whole_lines(file)?.map_ok(Entry::from).chunks(LINES_AT_ONCE) {
+            let entries: Vec<_> = entries.try_collect()?;
+            let changes: Vec<_> = entries
+                .par_iter()
+                .map(|entry| entry.recorded.as_ref()?.picture_hashes.first_changed(pictures))
+                .collect();
+            for (entry, changed_picture) in entries.iter().zip(changes) {
+                audit.whole_bytes += entry.bytes;
+                match (&entry.recorded, changed_picture) {
+                    (Some(Recorded { error: None, row_hash, .. }), None) if pending.remove(row_hash) => {
+                        audit.results += 1
+                    }
+                    (Some(Recorded { error: None, custom_id, .. }), picture) => {
+                        let fault = picture.map_or_else(
+                            || "which has changed, has left the input, or has a result already".into(),
+                            |name| format!("whose picture {name:?} has changed"),
+                        );
+                        audit.drop_stale(entry.number, &format!("is for the row {custom_id}, {fault}"));
+                    }
+                    (Some(Recorded { row_hash, .. }), None) if !retry_errors && pending.remove(row_hash) => {
+                        audit.errors += 1
+                    }
+                    (None, _) if !entry.is_blank => audit.drop_stale(entry.number, "is not a result"),
+                    _ => audit.dropped.push(entry.number),
+                }
             }
         }
         Ok(audit)
     }
 
-    fn drop_stale(&mut self, line: &Line, fault: &str) {
-        self.dropped.push(line.number);
+    fn drop_stale(&mut self, line: u64, fault: &str) {
+        self.dropped.push(line);
         self.stale += 1;
-        self.first_stale.get_or_insert_with(|| format!("line {} {fault}", line.number));
+        self.first_stale.get_or_insert_with(|| format!("line {line} {fault}"));
     }
 
     pub fn copy_kept(&self, file: &File, target: &mut impl Write) -> io::Result<()> {

@@ -22,7 +22,8 @@ impl Job {
             check_output(output, input)?;
             staging::stage(output).with_context(|| cannot_write(output))?;
             if output.exists() {
-                let audit = resume.audit((&open_finished(output)?, output), &self.fingerprint()?, pending)?;
+                let audit =
+                    resume.audit((&open_finished(output)?, output), &self.fingerprint()?, pending, self.pictures())?;
                 (tally.results, tally.errors) = (audit.results, audit.errors);
             }
         }

@@ -41,6 +41,11 @@ impl Shard {
     }
 }
 
+/// Where relative paths of pictures start.
+pub fn picture_folder<'a>(input: &'a Path, given: Option<&'a Path>) -> &'a Path {
+    given.or(input.parent()).unwrap_or(Path::new(""))
+}
+
 pub fn is_standard_stream(path: &Path) -> bool {
     path == "-"
 }

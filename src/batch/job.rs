@@ -81,7 +81,12 @@ impl Job {
         let (mut pending, mut results, mut tally) = (self.survey()?, None, Tally::default());
         if let Some(pending) = &mut pending {
             let fingerprint = self.fingerprint()?;
-            let audit = results.insert(Results::lock(output, input)?).resume(&fingerprint, pending, *resume)?;
+            let audit = results.insert(Results::lock(output, input)?).resume(
+                &fingerprint,
+                pending,
+                self.pictures(),
+                *resume,
+            )?;
             tally = Tally { results: audit.results, errors: audit.errors, left: pending.len() as u64 };
             if audit.whole_bytes > 0 {
                 (self.tell)(&format!("resuming: {tally}; lines deleted: {}", audit.dropped.len()));
@@ -141,11 +146,14 @@ impl Job {
         Ok(rows.filter(move |row| !row.as_ref().is_ok_and(&is_done)).take(self.options.limit.unwrap_or(usize::MAX)))
     }
 
+    pub(super) fn pictures(&self) -> &Path {
+        input::picture_folder(&self.options.input, self.options.pictures.as_deref())
+    }
+
     pub(super) fn preparer(&self, sampling: Sampling, platform: Platform) -> Preparer {
-        let Options { input, pictures, out, overrides, .. } = self.options.clone();
-        let pictures = pictures.unwrap_or_else(|| input.parent().unwrap_or(Path::new("")).into());
+        let Options { out, overrides, .. } = self.options.clone();
         let deployment = Deployment::new(&self.model_name, self.model.clone(), overrides, sampling, platform);
-        Preparer { deployment, pictures, out }
+        Preparer { deployment, pictures: self.pictures().into(), out }
     }
 }
 

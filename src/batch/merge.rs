@@ -9,14 +9,15 @@ use super::results::{Results, Resume, cannot_write, open_finished};
 use super::{Shard, Tally, input};
 
 /// Writes nothing unless every row of `input` has exactly one line. The output is that of one unsharded job.
-pub fn merge(input: &Path, shards: &[PathBuf], output: &Path) -> Result<Tally> {
+pub fn merge(input: &Path, pictures: Option<&Path>, shards: &[PathBuf], output: &Path) -> Result<Tally> {
     let mut pending = input::survey(input, Shard::WHOLE)?;
     let fingerprint = Fingerprint::read(shards.first().context("there are no results to merge")?)?;
     let (mut sources, mut tally) = (Vec::new(), Tally::default());
     for path in shards {
         let file = open_finished(path)?;
         let expected = fingerprint.with_shard(Fingerprint::read(path)?.shard);
-        let audit = Resume::default().audit((&file, path), &expected, &mut pending)?;
+        let audit =
+            Resume::default().audit((&file, path), &expected, &mut pending, input::picture_folder(input, pictures))?;
         tally.results += audit.results;
         tally.errors += audit.errors;
         sources.push((file, audit));

@@ -12,6 +12,7 @@ mod input;
 mod job;
 mod lines;
 mod merge;
+mod pictures;
 mod pipeline;
 mod prepare;
 mod progress;

@@ -13,6 +13,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::Value;
 
 use super::answer::{Answer, Failure};
+use super::pictures::PictureHashes;
 use super::prepare::{Finish, Preparer};
 use super::row::{Label, Row};
 use crate::engine::{Event, Output, Service, Submission, Work, WrittenToken};
@@ -34,6 +35,7 @@ pub struct Pipeline<'a> {
 }
 
 enum Stage {
+    Hashed(PictureHashes),
     Prepared(Result<(Work, Finish)>),
     Started,
     Deferred,
@@ -108,7 +110,11 @@ impl Flights<'_> {
         let line = row.label.line;
         self.by_line
             .insert(line, Flight { label: row.label.clone(), seated: None, is_queued: false, submission: None });
-        self.spawn(line, Stage::Prepared, move || preparer.prepare(row));
+        let report = self.report.clone();
+        self.spawn(line, Stage::Prepared, move || {
+            _ = report.send((line, Stage::Hashed(PictureHashes::of(&row, &preparer.pictures))));
+            preparer.prepare(row)
+        });
     }
 
     fn spawn<T: 'static>(
@@ -125,6 +131,10 @@ impl Flights<'_> {
     fn advance(&mut self, line: u64, stage: Stage) -> Option<Answer> {
         let flight = self.by_line.get_mut(&line)?;
         let result = match stage {
+            Stage::Hashed(hashes) => {
+                flight.label.picture_hashes = hashes;
+                return None;
+            }
             Stage::Prepared(Ok((work, finish))) => {
                 let (report, mut finish, mut tokens) = (self.report.clone(), Some(finish), Vec::new());
                 flight.is_queued = true;

@@ -36,12 +36,13 @@ impl Resume {
         (file, path): (&File, &Path),
         fingerprint: &Fingerprint,
         pending: &mut HashSet<Digest>,
+        pictures: &Path,
     ) -> Result<Audit> {
         if file.metadata()?.len() > 0 {
             fingerprint.check(path)?;
         }
-        let audit =
-            Audit::new(file, pending, self.retry_errors).with_context(|| format!("cannot read {}", path.display()))?;
+        let audit = Audit::new(file, pending, pictures, self.retry_errors)
+            .with_context(|| format!("cannot read {}", path.display()))?;
         if let Some(first) = audit.first_stale.as_ref().filter(|_| !self.discard_stale) {
             bail!(
                 "{} does not match the input: {first} (stale lines: {}); `specflow batch --discard-stale` deletes them",
@@ -80,9 +81,10 @@ impl Results {
         &mut self,
         fingerprint: &Fingerprint,
         pending: &mut HashSet<Digest>,
+        pictures: &Path,
         resume: Resume,
     ) -> Result<Audit> {
-        let audit = resume.audit((&self.file, &self.path), fingerprint, pending)?;
+        let audit = resume.audit((&self.file, &self.path), fingerprint, pending, pictures)?;
         if self.is_empty()? {
             fingerprint.write(&self.path)?;
         }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::lines::Line;
+use super::pictures::PictureHashes;
 use crate::digest::Digest;
 
 pub const MAX_LINE_BYTES: u64 = 32 << 20;
@@ -22,6 +23,8 @@ pub struct Label {
     pub custom_id: Value,
     /// Of the id and the content. Spacing, the order of fields and null fields do not count.
     pub hash: Digest,
+    /// Empty until the row is prepared.
+    pub picture_hashes: PictureHashes,
     pub metadata: Option<Value>,
     pub is_openai: bool,
 }
@@ -62,7 +65,14 @@ impl Row {
             }
             Err(_) => (Digest::of(bytes), None, false),
         };
-        let label = Label { line: line.number, custom_id: Value::Null, hash, metadata, is_openai };
+        let label = Label {
+            line: line.number,
+            custom_id: Value::Null,
+            hash,
+            picture_hashes: PictureHashes::default(),
+            metadata,
+            is_openai,
+        };
         let named = fields.and_then(|mut fields| {
             fields.shift_remove("metadata");
             let custom_id = fields.shift_remove("custom_id").with_context(|| missing_id(&fields))?;

@@ -71,7 +71,7 @@ proptest! {
         let fingerprint = Fingerprint::new(&Model::nano().unwrap().without_flow().without_controller(), &Overrides::default(), 1, Shard::WHOLE).unwrap();
         let run = || {
             let (mut pending, mut results) = (input::survey(&source, Shard::WHOLE).unwrap(), Results::lock(&output, &source).unwrap());
-            results.resume(&fingerprint, &mut pending, Resume { retry_errors, discard_stale: false }).unwrap();
+            results.resume(&fingerprint, &mut pending, folder.path(), Resume { retry_errors, discard_stale: false }).unwrap();
             for row in input::rows(&source, Shard::WHOLE).unwrap().map(Result::unwrap).filter(|row| pending.contains(&row.label.hash)) {
                 results.append(&result_line(row)).unwrap();
             }

@@ -27,6 +27,9 @@ pub struct MergeArguments {
     /// The rows that the shards were run on
     #[arg(short, long, value_name = "FILE")]
     input: PathBuf,
+    /// Where relative paths of pictures start [default: the input's folder]
+    #[arg(long, value_name = "DIR")]
+    pictures: Option<PathBuf>,
     /// A new file for all the results
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -47,7 +50,7 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
 }
 
 pub fn merge(arguments: &MergeArguments) -> Result<bool> {
-    batch::merge(&arguments.input, &arguments.shards, &arguments.output).map(conclude)
+    batch::merge(&arguments.input, arguments.pictures.as_deref(), &arguments.shards, &arguments.output).map(conclude)
 }
 
 fn conclude(tally: Tally) -> bool {

@@ -28,6 +28,7 @@ fn an_edit_writes_what_the_edit_command_does_and_only_inside_its_folder() {
         &results[1..],
         &["an earlier row has the output", "inside --out", "inside --out", ".png", "own pictures"],
     );
+    assert!(results[0]["picture_hashes"]["pictures/source.png"].is_string());
     assert!(!sandbox.path("escaped.png").exists() && sandbox.read("pictures/source.png") == source);
 }
 

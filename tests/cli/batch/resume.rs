@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::sandbox::{assert_in_order, golden};
+use crate::support::test_file;
 
 #[test]
 fn a_torn_line_is_run_again_and_whole_lines_stay_as_they_are() {
@@ -39,6 +40,54 @@ fn a_mended_row_is_run_again_but_a_result_goes_only_when_asked() {
     assert_eq!(sandbox.read("out.jsonl"), before);
     sandbox.run(&format!("{BATCH} --discard-stale")).assert_exit(0);
     assert_eq!(column(&results(&sandbox), "/settings/steps"), json!([2, 5]));
+}
+
+fn picture_row(id: usize, image: &str) -> Value {
+    json!({"custom_id": id, "image": image, "max_hops": 1})
+}
+
+#[test]
+fn a_result_is_stale_once_its_picture_has_changed() {
+    let sandbox = sandbox_with([picture_row(0, "same.png"), picture_row(1, "changed.png"), picture_row(2, "gone.png")]);
+    let batch = format!("{BATCH} --pictures pictures");
+    ["same", "changed", "gone"]
+        .iter()
+        .for_each(|name| sandbox.write(&format!("pictures/{name}.png"), golden("lake4.png")));
+    sandbox.run(&batch).assert_exit(0);
+    let before = results(&sandbox);
+    sandbox.write("pictures/same.png", golden("lake4.png"));
+    sandbox.write("pictures/changed.png", golden("maze5.png"));
+    std::fs::remove_file(sandbox.path("pictures/gone.png")).unwrap();
+    for line in [&batch, &format!("{batch} --dry-run"), "merge -i in.jsonl -o all --pictures pictures out.jsonl"] {
+        sandbox.run(line).assert_refused(&[r#"the row 1, whose picture "changed.png" has changed (stale lines: 1)"#]);
+    }
+    sandbox.run(&format!("{batch} --discard-stale")).assert_exit(0);
+    let after = results(&sandbox);
+    assert_eq!(
+        (column(&after, "/task"), &after[0], &after[2]),
+        (json!(["lake", "maze", "lake"]), &before[0], &before[2])
+    );
+}
+
+#[test]
+fn a_row_whose_picture_was_mended_is_run_again() {
+    let sandbox = sandbox_with([picture_row(0, "lake.png")]);
+    sandbox.write("lake.png", &golden("lake4.png")[..50]);
+    sandbox.run(BATCH).assert_exit(1);
+    sandbox.write("lake.png", golden("lake4.png"));
+    sandbox.run(BATCH).assert_exit(0);
+}
+
+#[test]
+fn results_without_picture_hashes_resume_and_merge() {
+    let (sandbox, stored) = (Sandbox::new(), |name| std::fs::read(test_file("fixtures/batch").join(name)).unwrap());
+    ["in.jsonl", "out.jsonl", "out.jsonl.settings"].into_iter().for_each(|name| sandbox.write(name, stored(name)));
+    sandbox.write("lake.png", golden("lake4.png"));
+    let run = sandbox.run(BATCH);
+    assert_in_order(&run.assert_exit(1).stderr, &["resuming: 2 done, 1 failed, 1 to run; lines deleted: 0"]);
+    assert!(sandbox.read("out.jsonl").starts_with(&stored("out.jsonl")) && results(&sandbox).len() == 4);
+    sandbox.run("merge -i in.jsonl -o all out.jsonl").assert_exit(1);
+    assert_eq!(sandbox.read("all"), sandbox.read("out.jsonl"));
 }
 
 #[test]

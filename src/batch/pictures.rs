@@ -1,0 +1,50 @@
+//! The content of a row's picture files, by which a result is known to be stale.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::row::Row;
+use crate::digest::Digest;
+
+/// Hashes on disk depend on it.
+const PIECE_BYTES: u64 = 1 << 20;
+
+/// By the names that the row gives them. Files that cannot be read are left out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PictureHashes(BTreeMap<String, Digest>);
+
+impl PictureHashes {
+    /// Take them before the pictures are decoded: a file that changes in between then counts as changed.
+    pub fn of(row: &Row, folder: &Path) -> Self {
+        let field = |name| row.fields.as_ref().ok()?.get(name);
+        let listed = field("images").and_then(Value::as_array).into_iter().flatten();
+        let names = field("image").into_iter().chain(listed).filter_map(Value::as_str);
+        Self(names.filter_map(|name| Some((name.into(), hash(&folder.join(name))?))).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// A file that has gone does not count: its result could not be made again.
+    pub fn first_changed(&self, folder: &Path) -> Option<&str> {
+        let has_changed = |(name, old): &(&String, &Digest)| hash(&folder.join(name)).is_some_and(|new| new != **old);
+        self.0.iter().find(has_changed).map(|(name, _)| name.as_str())
+    }
+}
+
+fn hash(path: &Path) -> Option<Digest> {
+    // Opening a pipe would block for good.
+    let (mut file, mut digest) = (path.is_file().then(|| File::open(path))?.ok()?, Digest::of(""));
+    let mut piece = Vec::new();
+    while file.by_ref().take(PIECE_BYTES).read_to_end(&mut piece).ok()? > 0 {
+        digest = digest.and(&piece);
+        piece.clear();
+    }
+    Some(digest)
+}
