@@ -9,7 +9,7 @@ use super::job::{Options, print};
 use super::results::{cannot_write, check_output, open_finished};
 use super::row::Row;
 use super::{Job, Tally};
-use crate::engine::{MemoryPlan, Platform, Sampling};
+use crate::engine::{Inspector, MemoryPlan, Platform, Sampling};
 use crate::panics::contained;
 use crate::staging;
 
@@ -35,10 +35,13 @@ impl Job {
             (self.tell)(&format!("{}: {weights} of weights and {cache} of KV cache, of {free} free", device.kind()));
         }
         let preparer = self.preparer(Sampling::default(), Platform::default());
+        let inspector = Inspector::new(&self.model, self.limits)?;
         let check = |row: Row| {
             let label = row.label.clone();
-            let Err(error) = contained(|| preparer.prepare(row)) else { return Ok((1, 0)) };
-            print(&Answer { label, result: Err(Failure::Invalid(error)) }.into_line()).map(|()| (0, 1))
+            let prepared = contained(|| preparer.prepare(row)).map_err(Failure::Invalid);
+            let checked = prepared.and_then(|(work, _)| contained(|| inspector.check(work)).map_err(Failure::Failed));
+            let Err(failure) = checked else { return Ok((1, 0)) };
+            print(&Answer { label, result: Err(failure) }.into_line()).map(|()| (0, 1))
         };
         let counts = self.rows(pending)?.par_bridge().map(|row| row.and_then(check));
         let (good, bad) = counts.try_reduce(|| (0, 0), |sum, next| Ok((sum.0 + next.0, sum.1 + next.1)))?;

@@ -45,6 +45,10 @@ impl Taker {
         for name in merged.keys().cloned().collect::<Vec<_>>() {
             if let Some(value) = self.optional(&name)? {
                 merged[&name] = value;
+                // Only the name of a choice can be a bad text, and the flags take those in any letter case.
+                if let Some(text) = merged[&name].as_str().filter(|_| T::deserialize(&merged).is_err()) {
+                    merged[&name] = text.to_lowercase().into();
+                }
                 flags = T::deserialize(&merged).with_context(|| bad_field(&name))?;
             }
         }

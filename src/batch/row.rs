@@ -104,12 +104,22 @@ fn read_object(bytes: &[u8], is_too_long: bool) -> Result<Fields> {
     let value = serde_json::from_str(text).map_err(|error| {
         // The parser saw this line alone, so its own line number would mislead.
         let cause = error.to_string().replace(" at line 1 column ", " at column ");
-        anyhow!("not one JSON object on one line: {cause}")
+        anyhow!("not one JSON object on one line: {cause}{}", advice(text))
     })?;
-    let Value::Object(mut fields) = value else { bail!("not one JSON object on one line") };
+    let Value::Object(mut fields) = value else { bail!("not one JSON object on one line{}", advice(text)) };
     // A table that is saved as JSON has a null wherever a row has no use for a column.
     fields.retain(|_, value| !value.is_null());
     Ok(fields)
+}
+
+fn advice(line: &str) -> &'static str {
+    if line.starts_with('[') {
+        "; if the file is one JSON array, `jq -c '.[]'` turns it into lines"
+    } else if line.contains('\r') {
+        "; lines must end in LF or CRLF, and not in CR alone"
+    } else {
+        ""
+    }
 }
 
 fn missing_id(fields: &Fields) -> String {

@@ -1,11 +1,14 @@
 //! Bringing a model to a device, and sizing its KV cache.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
-use super::Model;
+use super::intake::Intake;
 use super::job::Crew;
 use super::painter::Painter;
 use super::writer::Writer;
+use super::{Model, Work};
 use crate::backend::Device;
 use crate::backend::ops::PAGE_TOKENS;
 
@@ -90,6 +93,21 @@ impl MemoryPlan {
             device.kind()
         );
         Ok(Self { free_bytes, weight_bytes, kv_bytes, kv_pages })
+    }
+}
+
+/// Finds the work that an engine would refuse at once, and reads no weights.
+pub struct Inspector(Arc<Intake>);
+
+impl Inspector {
+    pub fn new(model: &Model, limits: Limits) -> Result<Self> {
+        let mut intake = Arc::default();
+        Device::cpu().dry_run(|dry| load_crew(dry, model, limits, 0).map(|crew| intake = crew.intake))?;
+        Ok(Self(intake))
+    }
+
+    pub fn check(&self, work: Work) -> Result<()> {
+        self.0.prepare(work).map(drop)
     }
 }
 

@@ -33,7 +33,7 @@ pub use conditions::Conditioner;
 pub use encoder::TextEncoder;
 use intake::Prepared;
 use job::Order;
-pub use loading::{Limits, MemoryPlan};
+pub use loading::{Inspector, Limits, MemoryPlan};
 pub use manifest::{Manifest, Pictures, Start};
 pub use model::Model;
 pub use platform::Platform;

@@ -33,6 +33,23 @@ fn a_rows_settings_win_over_the_flags_and_its_seed_follows_its_id() {
     assert!(first[0] != first[1] && first[0] != second[0] && first[2] == 9 && second[2] == 9, "{first} {second}");
 }
 
+#[test]
+fn a_choice_may_have_any_letter_case_and_a_text_keeps_its_own() {
+    let sandbox = sandbox_with([with(with(quick_row(0), "schedule", "Linear"), "negative_prompt", "Blur")]);
+    sandbox.run(BATCH).assert_exit(0);
+    assert_fields(&results(&sandbox)[0]["settings"], json!({"schedule": "linear", "negative_prompt": "Blur"}));
+}
+
+#[test]
+fn a_dry_run_finds_a_row_that_the_engine_would_refuse() {
+    let sandbox = sandbox_with([quick_row(0)]);
+    let batch = format!("{BATCH} --max-model-len 20");
+    let foreseen = parse_results(sandbox.run(&format!("{batch} --dry-run")).assert_exit(1).stdout.as_bytes());
+    sandbox.run(&batch).assert_exit(1);
+    assert_errors(&foreseen, &["too long"]);
+    assert_eq!(foreseen, results(&sandbox));
+}
+
 fn sandbox_with_bad_rows() -> (Sandbox, Vec<&'static str>) {
     let bad = [
         (quick_row("good"), r#"an earlier row has the custom_id "good""#),
@@ -110,9 +127,13 @@ fn a_file_saved_again_on_windows_has_the_same_rows() {
 #[test]
 fn a_file_of_another_kind_is_refused_whole() {
     let sandbox = Sandbox::new();
-    for (text, cause) in
-        [("\n", "has no rows"), ("custom_id,level\na,SG\n", "has no rows: line 1: not one JSON object")]
-    {
+    for (text, cause) in [
+        ("\n", "has no rows"),
+        ("custom_id,level\na,SG\n", "has no rows: line 1: not one JSON object"),
+        ("[\n{\"custom_id\": 1},\n]\n", "one JSON array"),
+        ("[{\"custom_id\": 1}]", "one JSON array"),
+        ("{\"custom_id\": 1}\r{\"custom_id\": 2}\r", "CR alone"),
+    ] {
         sandbox.write("in.jsonl", text);
         sandbox.run(BATCH).assert_refused(&[cause]);
     }
