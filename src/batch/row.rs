@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::lines::Line;
+use super::pictures::PictureHashes;
 use crate::digest::Digest;
 
 pub const MAX_LINE_BYTES: u64 = 32 << 20;
@@ -22,6 +23,8 @@ pub struct Label {
     pub custom_id: Value,
     /// Of the id and the content. Spacing, the order of fields and null fields do not count.
     pub hash: Digest,
+    /// Empty until the row is prepared.
+    pub picture_hashes: PictureHashes,
     pub metadata: Option<Value>,
     pub is_openai: bool,
 }
@@ -62,7 +65,14 @@ impl Row {
             }
             Err(_) => (Digest::of(bytes), None, false),
         };
-        let label = Label { line: line.number, custom_id: Value::Null, hash, metadata, is_openai };
+        let label = Label {
+            line: line.number,
+            custom_id: Value::Null,
+            hash,
+            picture_hashes: PictureHashes::default(),
+            metadata,
+            is_openai,
+        };
         let named = fields.and_then(|mut fields| {
             fields.shift_remove("metadata");
             let custom_id = fields.shift_remove("custom_id").with_context(|| missing_id(&fields))?;
@@ -94,12 +104,22 @@ fn read_object(bytes: &[u8], is_too_long: bool) -> Result<Fields> {
     let value = serde_json::from_str(text).map_err(|error| {
         // The parser saw this line alone, so its own line number would mislead.
         let cause = error.to_string().replace(" at line 1 column ", " at column ");
-        anyhow!("not one JSON object on one line: {cause}")
+        anyhow!("not one JSON object on one line: {cause}{}", advice(text))
     })?;
-    let Value::Object(mut fields) = value else { bail!("not one JSON object on one line") };
+    let Value::Object(mut fields) = value else { bail!("not one JSON object on one line{}", advice(text)) };
     // A table that is saved as JSON has a null wherever a row has no use for a column.
     fields.retain(|_, value| !value.is_null());
     Ok(fields)
+}
+
+fn advice(line: &str) -> &'static str {
+    if line.starts_with('[') {
+        "; if the file is one JSON array, `jq -c '.[]'` turns it into lines"
+    } else if line.contains('\r') {
+        "; lines must end in LF or CRLF, and not in CR alone"
+    } else {
+        ""
+    }
 }
 
 fn missing_id(fields: &Fields) -> String {

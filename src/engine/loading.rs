@@ -1,11 +1,14 @@
 //! Bringing a model to a device, and sizing its KV cache.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
-use super::Model;
+use super::intake::Intake;
 use super::job::Crew;
 use super::painter::Painter;
 use super::writer::Writer;
+use super::{Model, Work};
 use crate::backend::Device;
 use crate::backend::ops::PAGE_TOKENS;
 
@@ -93,17 +96,32 @@ impl MemoryPlan {
     }
 }
 
+/// Finds the work that an engine would refuse at once, and reads no weights.
+pub struct Inspector(Arc<Intake>);
+
+impl Inspector {
+    pub fn new(model: &Model, limits: Limits) -> Result<Self> {
+        let mut intake = Arc::default();
+        Device::cpu().dry_run(|dry| load_crew(dry, model, limits, 0).map(|crew| intake = crew.intake))?;
+        Ok(Self(intake))
+    }
+
+    pub fn check(&self, work: Work) -> Result<()> {
+        self.0.prepare(work).map(drop)
+    }
+}
+
 pub(super) fn load_crew(device: &Device, model: &Model, limits: Limits, kv_pages: usize) -> Result<Crew> {
     let load_writer = |folder| -> Result<Writer> {
         let processor = model.manifest.controller_processor.as_ref().map(|name| model.folder.part(name)).transpose()?;
-        let writer =
-            Writer::load(device, &folder, processor.as_ref().unwrap_or(&folder), &model.controller_loras, kv_pages)?;
-        ensure!(!model.draws || writer.model.sees_pictures(), "the controller in {folder} has no vision tower");
+        let folders = [&folder, processor.as_ref().unwrap_or(&folder)];
+        let writer = Writer::load(device, folders, &model.controller_loras, limits, kv_pages)?;
+        ensure!(
+            !model.draws || writer.model.prompter.sees_pictures(),
+            "the controller in {folder} has no vision tower"
+        );
         Ok(writer)
     };
-    Ok(Crew {
-        writer: model.controller()?.map(load_writer).transpose()?,
-        painter: model.draws.then(|| Painter::load(device, model, limits)).transpose()?,
-        max_model_len: limits.max_model_len,
-    })
+    let writer = model.controller()?.map(load_writer).transpose()?;
+    Ok(Crew::new(writer, model.draws.then(|| Painter::load(device, model, limits)).transpose()?))
 }
