@@ -1,17 +1,26 @@
-// Attention for one new token per sequence, over KV pages. The grid is (splits, KV heads, sequences).
+// QK norm, RoPE, the KV append and attention, for one new token per sequence. The grid is (splits, KV heads,
+// sequences).
 // The query heads of a KV head are the rows of one tile, so each page is read once. A split has a fixed length and the
 // last block to finish merges the splits in order, so a result does not depend on the batch.
 #include "flash.cuh"
+#include "rope.cuh"
 
-// Each warp streams its own pages through its own slots, with no barrier until the end.
+struct DecodeParams {
+  AttentionParams attention;
+  RotateParams rotate;
+};
+
+// Each warp streams its own pages through its own slots, with no barrier between them.
 template <int SIZE, int WARPS> struct AttentionDecode {
-  using Params = AttentionParams;
+  using Params = DecodeParams;
   using Page = KvTile<SIZE, PAGE_TOKENS>;
   static constexpr int THREADS = 32 * WARPS, STAGES = 2, PAGES_PER_WARP = 4, SPLIT_PAGES = WARPS * PAGES_PER_WARP;
   static constexpr int WARP_BYTES = STAGES * Page::BYTES;
   // A head's partial result: SIZE unnormalised outputs, then their reference and their sum.
   static constexpr int PARTIAL = SIZE + 2;
   static_assert(16 * PARTIAL * sizeof(float) <= WARP_BYTES);
+  static constexpr int HEAD_LANES = SIZE <= 32 ? 4 : SIZE <= 64 ? 8 : 16, SPLIT_TOKENS = SPLIT_PAGES * PAGE_TOKENS;
+  static constexpr int QUERY_STRIDE = SIZE + 8;  // padded against bank conflicts
   static constexpr Geometry GEOMETRY{THREADS, SPLIT_PAGES, PARTIAL, WARPS * WARP_BYTES};
 
   // One column of `count` partial results that lie `stride` floats apart, as (output, reference, sum).
@@ -26,40 +35,87 @@ template <int SIZE, int WARPS> struct AttentionDecode {
     return merged;
   }
 
-  // Leaves the warp's partial results where its pages were.
-  DEVICE static void attend(const Params& p, const PagedSequence& sequence, const int (&pages)[PAGES_PER_WARP],
-                            int first_page, u32 slots) {
-    const int lane = lane_index();
-    const auto keys_in = [&](int i) { return sequence.context - (first_page + i * WARPS) * PAGE_TOKENS; };
-    const auto request = [&](int i) {
-      if (i < PAGES_PER_WARP && keys_in(i) > 0)
-        Page::template load<32>(slots + i % STAGES * Page::BYTES, p, blockIdx.y, 0, keys_in(i), lane,
-                                [&](int key) { return pages[i] * PAGE_TOKENS + key; });
-      copy_commit();
-    };
+  // A warp's share of a split: every WARPS-th page.
+  struct Pages {
+    int warp, numbers[PAGES_PER_WARP], tokens;  // tokens: from the first of these pages to the end of the context
+
+    DEVICE Pages(const AttentionParams& p, int context) : warp(warp_index()) {
+      const int first = blockIdx.x * SPLIT_PAGES + warp;
+      tokens = context - first * PAGE_TOKENS;
 #pragma unroll
-    for (int i = 0; i < STAGES; ++i) request(i);
+      for (int i = 0; i < PAGES_PER_WARP; ++i)
+        numbers[i] = keys_in(i) > 0 ? p.block_tables[blockIdx.z][first + i * WARPS] : -1;
+    }
+    DEVICE int keys_in(int i) const { return tokens - i * WARPS * PAGE_TOKENS; }
+    DEVICE u32 slot(int i) const { return shared_base() + warp * WARP_BYTES + i % STAGES * Page::BYTES; }
+    DEVICE void request(const AttentionParams& p, int i) const {
+      if (i < PAGES_PER_WARP && keys_in(i) > 0)
+        Page::template load<32>(slot(i), p, blockIdx.y, 0, keys_in(i), lane_index(),
+                                [&](int key) { return numbers[i] * PAGE_TOKENS + key; });
+      copy_commit();
+    }
+    DEVICE void fill_slots(const AttentionParams& p) const {
+#pragma unroll
+      for (int i = 0; i < STAGES; ++i) request(p, i);
+    }
+  };
+
+  // Lists the rows that are appended to a warp's pages. Returns whether one of them goes to the pages in its slots.
+  DEVICE static bool find_new_rows(const RotateParams& p, const Pages& pages, int* rows, int& count) {
+    bool stale = false;
+    for (int row = lane_index(); row < p.slots.rows; row += 32) {
+      const int slot = *p.slots[row];
+#pragma unroll
+      for (int i = 0; i < PAGES_PER_WARP; ++i)
+        if (slot >= 0 && slot / PAGE_TOKENS == pages.numbers[i])
+          rows[atomicAdd(&count, 1) % SPLIT_TOKENS] = row, stale |= i < STAGES;
+    }
+    return __any_sync(ALL_LANES, stale);
+  }
+
+  // Finishes the block's queries, and appends the keys and values of its new rows. Guessed tokens of one text are
+  // sequences that share pages. Each of their blocks appends all of them, with the same bits, so none waits for
+  // another.
+  DEVICE static void rotate(const Params& params, int query_row, const int* new_rows, int count, bf16* queries) {
+    const RotateParams& p = params.rotate;
+    const HeadPart<HEAD_LANES> part(p);
+    const int group = params.attention.group, items = group + 2 * count;
+    for (int first = 0; first < items; first += THREADS / HEAD_LANES) {
+      const int item = first + threadIdx.x / HEAD_LANES, appended = min(item, items - 1) - group;
+      const bool query = appended < 0;
+      const int row = query ? query_row : new_rows[appended / 2], slot = *p.slots[row];
+      const int cache_head = appended % 2 * p.kv_heads + blockIdx.y;
+      const int head = query ? blockIdx.y * group + group + appended : p.query_heads + cache_head;
+      auto values = part.load(p.qkv[row] + head * SIZE);
+      part.rotate(p, head, values, part.norm_weights(p, row, !query), part.turns(p, row));
+      if (item < items) part.store(values, query ? queries + item * QUERY_STRIDE : p.cache[slot] + cache_head * SIZE);
+    }
+  }
+
+  DEVICE static float* warp_partials() { return static_cast<float*>(__cvta_shared_to_generic(shared_base())); }
+
+  // Leaves the warp's partial results where its pages were.
+  DEVICE static void attend(const AttentionParams& p, const Pages& pages, const bf16* queries) {
+    const int lane = lane_index();
     Flash<SIZE, 1> flash;
-    flash.load_queries([&](int i) {
-      return i < p.group ? p.queries[sequence.queries.start] + (blockIdx.y * p.group + i) * SIZE : nullptr;
-    });
+    flash.load_queries([&](int i) { return i < p.group ? queries + i * QUERY_STRIDE : nullptr; });
 #pragma unroll
     for (int i = 0; i < PAGES_PER_WARP; ++i) {
-      if (keys_in(i) <= 0) break;
-      const u32 page = slots + i % STAGES * Page::BYTES;
+      const int keys = pages.keys_in(i);
+      if (keys <= 0) break;
       copy_wait<STAGES - 1>();
       __syncwarp();
-      flash.template attend<PAGE_TOKENS>(page, page + Page::VALUES, p.scale, keys_in(i) < PAGE_TOKENS,
-                                         [&](int) { return keys_in(i); });
+      flash.template attend<PAGE_TOKENS>(pages.slot(i), pages.slot(i) + Page::VALUES, p.scale, keys < PAGE_TOKENS,
+                                         [&](int) { return keys; });
       __syncwarp();
-      request(i + STAGES);
+      pages.request(p, i + STAGES);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int head = 8 * half + lane / 4;
       const float sum = flash.softmax[0].total(half);
       if (head >= p.group) continue;
-      float2* partial = static_cast<float2*>(__cvta_shared_to_generic(slots)) + head * PARTIAL / 2;
+      float2* partial = reinterpret_cast<float2*>(warp_partials() + pages.warp * WARP_BYTES / 4 + head * PARTIAL);
 #pragma unroll
       for (int j = 0; j < SIZE / 8; ++j)
         partial[4 * j + lane % 4] = {flash.output[0][4 * j + 2 * half], flash.output[0][4 * j + 2 * half + 1]};
@@ -67,28 +123,39 @@ template <int SIZE, int WARPS> struct AttentionDecode {
     }
   }
 
-  DEVICE static void run(const Params& p) {
+  DEVICE static void run(const Params& params) {
+    __shared__ __align__(16) bf16 queries[16 * QUERY_STRIDE];
+    __shared__ int new_rows[SPLIT_TOKENS];
+    __shared__ int new_count;
+    const AttentionParams& p = params.attention;
     const auto sequence = *reinterpret_cast<const PagedSequence*>(p.sequences[blockIdx.z]);
-    const int page_count = sequence.queries.len ? ceil_div(sequence.context, PAGE_TOKENS) : 0,
-              splits = ceil_div(page_count, SPLIT_PAGES);
-    const int warp = warp_index(), first_page = blockIdx.x * SPLIT_PAGES + warp;
-    int pages[PAGES_PER_WARP];
-#pragma unroll
-    for (int i = 0; i < PAGES_PER_WARP; ++i)
-      pages[i] = first_page + i * WARPS < page_count ? p.block_tables[blockIdx.z][first_page + i * WARPS] : 0;
+    const int context = sequence.queries.len ? sequence.context : 0, splits = ceil_div(context, SPLIT_TOKENS);
     let_next_kernel_start();
+    if (blockIdx.x >= splits) return wait_for_previous_kernel();
+
+    // Earlier passes wrote the old keys, so they are fetched while the previous kernel runs.
+    const Pages pages(p, context);
+    pages.fill_slots(p);
+    if (params.rotate.norm && threadIdx.x < 2 * SIZE / 8)
+      prefetch_l1(params.rotate.norm[sequence.queries.start] + 8 * threadIdx.x);
+    if (threadIdx.x == 0) new_count = 0;
+    __syncthreads();
+    const bool stale = find_new_rows(params.rotate, pages, new_rows, new_count);
+    __syncthreads();
     wait_for_previous_kernel();
-    if (blockIdx.x >= splits) return;
-    attend(p, sequence, pages, first_page, shared_base() + warp * WARP_BYTES);
+
+    rotate(params, sequence.queries.start, new_rows, min(new_count, SPLIT_TOKENS), queries);
+    __syncthreads();
+    if (stale) copy_wait<0>(), pages.fill_slots(p);
+    attend(p, pages, queries);
     __syncthreads();
 
     const int team = blockIdx.z * gridDim.y + blockIdx.y, split_floats = p.group * PARTIAL;
-    const float* warp_partials = static_cast<float*>(__cvta_shared_to_generic(shared_base()));
     float* split_partials = p.partials + int64_t(team) * gridDim.x * split_floats;
     bf16* output = p.output[sequence.queries.start] + blockIdx.y * p.group * SIZE;
     for (int i = threadIdx.x; i < p.group * SIZE; i += THREADS) {
       const int head = i / SIZE, column = i % SIZE;
-      const float3 merged = merge(warp_partials + head * PARTIAL, WARPS, WARP_BYTES / 4, column);
+      const float3 merged = merge(warp_partials() + head * PARTIAL, WARPS, WARP_BYTES / 4, column);
       float* partial = split_partials + blockIdx.x * split_floats + head * PARTIAL;
       if (splits == 1) output[i] = bf16(merged.x / merged.z);
       else partial[column] = merged.x;

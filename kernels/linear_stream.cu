@@ -26,77 +26,144 @@ template <class Weight> DEVICE uint4 eight_of(uint4 loaded, int part) {
   return {widen_e4m3<0>(first), widen_e4m3<1>(first), widen_e4m3<0>(second), widen_e4m3<1>(second)};
 }
 
+// Multiplies eight inputs by their norm weights, and adds up their squares.
+DEVICE uint4 weigh(uint4 eight, const u32 (&factors)[4], float& squares) {
+  const auto pair = [&](u32 inputs, u32 weights) {
+    const float2 x = unpack_bf16(inputs);
+    squares = fmaf(x.y, x.y, fmaf(x.x, x.x, squares));
+    return multiply_bf16(inputs, weights);
+  };
+  return {pair(eight.x, factors[0]), pair(eight.y, factors[1]), pair(eight.z, factors[2]), pair(eight.w, factors[3])};
+}
+
+struct StreamParams {
+  LinearParams op;
+  Matrix<const float> norm_weights;
+  float epsilon;
+};
+
 // A block computes 16 outputs for 8 * OCTETS rows; the blocks of further rows come next, and find those weights in L2.
 // Its warps take turns along the inputs, 128 bytes of a row each.
 // A product does not care in which order it meets the inputs, so a lane's 16 bytes serve as two fragments just as they
 // lie.
-template <class Weight, int OCTETS> struct LinearStream {
-  using Params = LinearParams;
+// NORMED puts an RMS norm first. Its weights multiply the inputs as they pass, and its divisor, which is known only
+// once they all have, divides the sums.
+template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
+  using Params = StreamParams;
   static constexpr int PER_LOAD = 16 / sizeof(Weight), PARTS = PER_LOAD / 8;
   static constexpr int WARPS = 8, IN_FLIGHT = 8 / OCTETS / PARTS, SWEEP = WARPS * IN_FLIGHT * 4 * PER_LOAD;
+  static constexpr int STEPS = IN_FLIGHT * PARTS;  // of a sweep, each with eight inputs to a lane
+  static constexpr int SQUARES = 16;               // the column of a row's partial sums that has its squares
   static constexpr Geometry GEOMETRY{32 * WARPS, 8 * OCTETS, 16};
 
-  DEVICE static void run(const Params& p) {
+  DEVICE static int column(int step) {
+    const int load = step / PARTS;
+    return (load / 2 * WARPS * 8 + load % 2 * 4) * PER_LOAD + step % PARTS * 8;
+  }
+
+  DEVICE static void run(const Params& params) {
+    const LinearParams& p = params.op;
     __shared__ __align__(16) float partial[WARPS][16][20];  // [row][output], padded against bank conflicts
     const Product& product = p.products[blockIdx.y];
     const int warp = warp_index(), lane = lane_index(),
               row_tiles = ceil_div(max(p.products[0].input.rows, p.products[1].input.rows), 8 * OCTETS);
     const int top = blockIdx.x % row_tiles * 8 * OCTETS, first_output = blockIdx.x / row_tiles * 16;
-    const auto column = [&](int sweep, int i) {
-      return sweep + ((i / 2 * WARPS + warp) * 8 + i % 2 * 4 + lane % 4) * PER_LOAD;
-    };
-    uint4 weights[IN_FLIGHT][2];
-    const auto request = [&](int sweep, int i) {
+    // Columns are counted from the lane's first of the sweep, so that every load is a pointer and a constant.
+    const int first = (8 * warp + lane % 4) * PER_LOAD;
+    int columns_left = p.inputs - first;
+    const Weight* weight_rows[2];
+    const bf16* input_rows[OCTETS];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Weight* row = product.weight.as<const Weight>()[min(first_output + 8 * half + lane / 4, p.outputs - 1)];
-        weights[i][half] = column(sweep, i) < p.inputs ? load_once(row + column(sweep, i)) : uint4{};
-      }
+    for (int i = 0; i < 2; ++i)
+      weight_rows[i] = product.weight.as<const Weight>()[min(first_output + 8 * i + lane / 4, p.outputs - 1)] + first;
+#pragma unroll
+    for (int i = 0; i < OCTETS; ++i) input_rows[i] = product.input[top + 8 * i + lane / 4] + first;
+
+    uint4 weights[IN_FLIGHT][2];
+    const auto request = [&](int sweeps_ahead, int i) {
+      const int at = sweeps_ahead * SWEEP + column(i * PARTS);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        weights[i][half] = at < columns_left ? load_once(weight_rows[half] + at) : uint4{};
+    };
+    // All rows need the same norm weights, so each quad of lanes fetches one step's and lends them to the others.
+    const auto norm_weights = [&](int sweep) {
+      return params.norm_weights.data + min(sweep + first + column(lane / 4 % STEPS), p.inputs - 8);
     };
 
     let_next_kernel_start();
+    if (NORMED) prefetch_l1(norm_weights(0));
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) request(0, i);
-    const Epilogue epilogue(p, product, first_output + lane % 2 * 8);
-    const float* gate = Epilogue::gate_of(product, top + lane / 2);
+    // The weights leave no registers for the epilogue's vectors.
+    const int output = first_output + lane % 2 * 8;
+    if (warp == 0 && product.scale && output < p.outputs) prefetch_l1(product.scale.data + output);
+    if (warp == 0 && product.bias && output < p.outputs) prefetch_l1(product.bias.data + output);
     wait_for_previous_kernel();
 
     float sums[OCTETS][4] = {};
+    float squares[OCTETS] = {};
     for (int sweep = 0; sweep < p.inputs; sweep += SWEEP) {
-      uint4 inputs[IN_FLIGHT * PARTS][OCTETS];
+      const auto lent = NORMED ? Floats<8>::load(norm_weights(sweep)) : Floats<8>{};
+      uint4 inputs[STEPS][OCTETS];
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT * PARTS * OCTETS; ++i) {
-        const int row = top + i % OCTETS * 8 + lane / 4,
-                  at = column(sweep, i / OCTETS / PARTS) + i / OCTETS % PARTS * 8;
-        const bool inside = row < product.input.rows && at < p.inputs;
-        inputs[i / OCTETS][i % OCTETS] = inside ? *reinterpret_cast<const uint4*>(product.input[row] + at) : uint4{};
+      for (int i = 0; i < STEPS * OCTETS; ++i) {
+        const int octet = i % OCTETS, at = column(i / OCTETS);
+        const bool inside = top + 8 * octet + lane / 4 < product.input.rows && at < columns_left;
+        inputs[i / OCTETS][octet] = inside ? *reinterpret_cast<const uint4*>(input_rows[octet] + at) : uint4{};
       }
+      u32 pairs[4], factors[4];
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT * PARTS; ++i) {
+      for (int j = 0; j < 4; ++j) pairs[j] = pack_bf16(lent[2 * j], lent[2 * j + 1]);
+#pragma unroll
+      for (int i = 0; i < STEPS; ++i) {
+        // Without this branch, ptxas saves registers by waiting for the inputs one at a time.
+        if (sweep + column(i) >= p.inputs) break;
         const uint4 low = eight_of<Weight>(weights[i / PARTS][0], i % PARTS),
                     high = eight_of<Weight>(weights[i / PARTS][1], i % PARTS);
 #pragma unroll
+        for (int j = 0; NORMED && j < 4; ++j) factors[j] = __shfl_sync(ALL_LANES, pairs[j], 4 * i + lane % 4);
+#pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
-          const uint4 x =
-              PARTS == 1 && p.inputs % 8 ? keep_first(inputs[i][octet], p.inputs - column(sweep, i)) : inputs[i][octet];
+          uint4 x = inputs[i][octet];
+          if (NORMED) x = weigh(x, factors, squares[octet]);
+          else if (PARTS == 1 && p.inputs % 8) x = keep_first(x, columns_left - column(i));
           mma(sums[octet], {low.x, high.x, low.y, high.y}, x.x, x.y);
           mma(sums[octet], {low.z, high.z, low.w, high.w}, x.z, x.w);
         }
-        if (i % PARTS == PARTS - 1) request(sweep + SWEEP, i / PARTS);
+        if (i % PARTS == PARTS - 1) request(1, i / PARTS);
       }
+      columns_left -= SWEEP, weight_rows[0] += SWEEP, weight_rows[1] += SWEEP;
+#pragma unroll
+      for (int i = 0; i < OCTETS; ++i) input_rows[i] += SWEEP;
     }
 
+    const Epilogue epilogue(p, product, output);
+    const float* gate = Epilogue::gate_of(product, top + lane / 2);
 #pragma unroll
     for (int i = 0; i < 4 * OCTETS; ++i)
       partial[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][i / 2 % 2 * 8 + lane / 4] = sums[i / 4][i % 4];
+#pragma unroll
+    for (int i = 0; NORMED && i < OCTETS; ++i) {
+      const float quad = lane_sum<4>(squares[i]);
+      if (lane % 4 == 0) partial[warp][8 * i + lane / 4][SQUARES] = quad;
+    }
     __syncthreads();
     if (warp > 0) return;
     Floats<8> total = {};
+    float all_squares = 0;
 #pragma unroll
     for (int other = 0; other < WARPS; ++other) {
-      const auto part = Floats<8>::load(partial[other][lane / 2 % (8 * OCTETS)] + lane % 2 * 8);
+      const float* row = partial[other][lane / 2 % (8 * OCTETS)];
+      const auto part = Floats<8>::load(row + lane % 2 * 8);
 #pragma unroll
       for (int i = 0; i < 8; ++i) total[i] += part[i];
+      if (NORMED) all_squares += row[SQUARES];
+    }
+    if constexpr (NORMED) {
+      const float inverse = inverse_rms(all_squares, p.inputs, params.epsilon);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) total[i] = __fmul_rn(total[i], inverse);  // unfused, so that all kernels round alike
     }
     epilogue.finish(p, product, top + lane / 2, gate, total);
   }
@@ -106,3 +173,7 @@ KERNEL(linear_stream_8, 2, LinearStream<bf16, 1>)
 KERNEL(linear_stream_16, 2, LinearStream<bf16, 2>)
 KERNEL(linear_stream_8_fp8, 2, LinearStream<e4m3, 1>)
 KERNEL(linear_stream_16_fp8, 2, LinearStream<e4m3, 2>)
+KERNEL(linear_stream_8_normed, 2, LinearStream<bf16, 1, true>)
+KERNEL(linear_stream_16_normed, 2, LinearStream<bf16, 2, true>)
+KERNEL(linear_stream_8_fp8_normed, 2, LinearStream<e4m3, 1, true>)
+KERNEL(linear_stream_16_fp8_normed, 2, LinearStream<e4m3, 2, true>)

@@ -275,7 +275,6 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
       for (int slab = 0; slab < SLABS; ++slab) sums[slab][i] *= scale;
     }
   }
-  DEVICE static void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
   DEVICE static void run(const Params& p) {
     const u32 staging = shared_base() + Loads::DATA_BYTES;

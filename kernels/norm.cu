@@ -54,7 +54,7 @@ template <int TEAM, int VECTORS, bool QUANTISED = false> struct Norm {
       const float centred = values[i / 8][i % 8] -= mean;
       if (column(i / 8) < p.width) squares = fmaf(centred, centred, squares);
     }
-    const float inverse = rsqrtf(team_sum<1>(squares) / p.width + p.epsilon);
+    const float inverse = inverse_rms(team_sum<1>(squares), p.width, p.epsilon);
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       const bool inside = column(v) < p.width && wanted <= row;

@@ -7,6 +7,7 @@ use specflow::backend::ops::{Activation, Direction, Heads, NormKind, Pairing, Re
 use crate::benchmark::Benchmark;
 use crate::cases::attention::{AttentionCase, PagedCase};
 use crate::cases::fp8::{Fp8Case, Inputs};
+use crate::cases::fused::{DecodeCase, NormedCase};
 use crate::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
 use crate::cases::rope::{RotateCase, RotationsCase, Stored};
 use crate::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
@@ -19,6 +20,9 @@ const QWEN_8B_HEADS: Heads = Heads { query: 32, kv: 8, size: 128 };
 const BRANCHES: usize = 2;
 /// Leaves out nano's products, whose time is mostly their launch.
 const FEWEST_PEER_INPUTS: usize = 1024;
+
+/// Outputs, inputs and epilogue.
+type Layer = (usize, usize, Epilogue);
 
 /// Lists benchmarks for a device whose activations have this many bytes.
 pub struct Suite {
@@ -56,7 +60,7 @@ impl Suite {
         quantization: Quantization,
         family: &str,
         rows: &[usize],
-        (outputs, inputs, epilogue): (usize, usize, Epilogue),
+        (outputs, inputs, epilogue): Layer,
     ) -> Benchmark {
         let case = LinearCase { rows: rows.to_vec(), outputs, inputs, epilogue };
         let checked = LinearCase { rows: rows.iter().map(|&rows| rows.min(384)).collect(), ..case.clone() };
@@ -73,6 +77,12 @@ impl Suite {
         let mut benchmark = Benchmark::new(name, [case, checked], flops, bytes);
         benchmark.peer = (inputs >= FEWEST_PEER_INPUTS).then_some(Gemm { rows: all_rows, outputs, inputs });
         benchmark
+    }
+
+    fn normed_linear(&self, quantization: Quantization, layer @ (outputs, inputs, epilogue): Layer) -> Benchmark {
+        let Benchmark { name, flops, bytes, .. } = self.linear(quantization, "normed_linear", &[1], layer);
+        let case = NormedCase { linear: LinearCase { rows: vec![1], outputs, inputs, epilogue }, quantization };
+        Benchmark::new(name, [case.clone(), case], flops, bytes + 4 * inputs)
     }
 
     pub fn linears(&self, quantization: Quantization) -> Vec<Benchmark> {
@@ -93,7 +103,8 @@ impl Suite {
         let nano = [512, 8192]
             .map(|rows| block(128).map(|layer| self.linear(quantization, "nano_linear", &[rows, 16], layer)));
         let decode = decoder.map(|layer| self.linear(quantization, "decode_linear", &[1], layer));
-        mmdit.into_iter().chain([decode]).chain(nano).flatten().collect()
+        let normed = [decoder[0], decoder[2]].map(|layer| self.normed_linear(quantization, layer));
+        mmdit.into_iter().chain([decode]).flatten().chain(normed).chain(nano.into_iter().flatten()).collect()
     }
 
     fn attention(&self, family: &str, count: usize, [heads, size]: [usize; 2], [text, image]: [usize; 2]) -> Benchmark {
@@ -104,27 +115,33 @@ impl Suite {
         Benchmark::new(name, cases, count * 4 * rows * rows * width, count * 4 * rows * width * self.activation)
     }
 
-    fn paged(&self, family: &str, count: usize, queries: usize, context: usize) -> Benchmark {
+    /// `case` gets the queries and the context of each sequence.
+    fn paged<C: Case + 'static>(
+        &self,
+        family: &str,
+        [count, queries, context]: [usize; 3],
+        case: impl Fn(Vec<[usize; 2]>) -> C,
+    ) -> Benchmark {
         let heads = QWEN_8B_HEADS;
-        let case = |count| PagedCase { heads, sequences: vec![[queries, context]; count], score_deviation: 1.0 };
         let scores = queries * context - queries * (queries - 1) / 2;
         let elements = 2 * queries * heads.query_width() + context * heads.kv_width();
-        let (name, cases) = (format!("{family}/{count}x{context}"), [count, count.min(2)].map(case));
-        Benchmark::new(name, cases, 4 * count * scores * heads.query_width(), count * elements * self.activation)
+        let cases = [count, count.min(2)].map(|count| case(vec![[queries, context]; count]));
+        let (flops, bytes) = (4 * count * scores * heads.query_width(), count * elements * self.activation);
+        Benchmark::new(format!("{family}/{count}x{context}"), cases, flops, bytes)
     }
 
     pub fn attentions(&self) -> Vec<Benchmark> {
         let mmdit = [256, 1024, 4096, 8192].map(|image| self.attention("attention", BRANCHES, [24, 128], [256, image]));
         let vision = [64, 72, 80].map(|size| self.attention("attention", 2, [16, size], [0, 1024]));
         let nano = [256, 1024, 4096].map(|image| self.attention("nano_attention", BRANCHES, [4, 32], [8, image]));
-        let decode = [(64, 2048), (1, 512)].map(|(count, context)| self.paged("paged_decode", count, 1, context));
-        mmdit
-            .into_iter()
-            .chain(vision)
-            .chain(nano)
-            .chain([self.paged("paged_prefill", 1, 512, 512)])
-            .chain(decode)
-            .collect()
+        let (heads, score_deviation) = (QWEN_8B_HEADS, 1.0);
+        let prefill =
+            self.paged("paged_prefill", [1, 512, 512], |sequences| PagedCase { heads, sequences, score_deviation });
+        let case =
+            |texts| DecodeCase { heads, texts, pairing: Pairing::Halves, norm: Some(Vectors::One), score_deviation };
+        let decode = [("paged_decode", [64, 1, 2048]), ("paged_decode", [1, 1, 512]), ("paged_guesses", [1, 8, 512])]
+            .map(|(family, shape)| self.paged(family, shape, case));
+        mmdit.into_iter().chain(vision).chain(nano).chain([prefill]).chain(decode).collect()
     }
 
     /// Decoding a picture of 1024 x 1024.

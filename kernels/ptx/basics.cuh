@@ -44,12 +44,19 @@ DEVICE float tanh_approx(float x) {
   return x;
 }
 DEVICE float silu(float x) { return __fdividef(x, 1 + exp2_approx(-LOG2_E * x)); }
+DEVICE float inverse_rms(float squares, int count, float epsilon) { return rsqrtf(squares / count + epsilon); }
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 DEVICE float2 unpack_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
+DEVICE u32 multiply_bf16(u32 pair, u32 factors) {
+  constexpr u32 MINUS_ZERO = 0x80008000;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(pair), "r"(factors), "r"(MINUS_ZERO));
+  return pair;
+}
+DEVICE void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // The sum over each aligned group of LANES lanes, in all of them.
 template <int LANES> DEVICE float lane_sum(float value) {

@@ -18,9 +18,8 @@ DEVICE u32 pack_e4m3(float low, float high) {
 // activations. A code's bits, moved to the bottom of a bf16's exponent, are its value over 2^120, even if it is
 // subnormal.
 template <int HALF> DEVICE u32 widen_e4m3(u32 four) {
-  constexpr u32 TWO_TO_THE_120 = 0x7b807b80, MINUS_ZERO = 0x80008000;
+  constexpr u32 TWO_TO_THE_120 = 0x7b807b80;
   u32 pair;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(HALF ? 0xb3a2 : 0x9180));  // sign-extends each byte
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(pair << 4 & 0x87f087f0), "r"(TWO_TO_THE_120), "r"(MINUS_ZERO));
-  return pair;
+  return multiply_bf16(pair << 4 & 0x87f087f0, TWO_TO_THE_120);
 }

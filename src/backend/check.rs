@@ -60,6 +60,26 @@ fn heads(heads: Heads) -> Result<()> {
     Ok(())
 }
 
+fn same(written: &Tensor, read: &Tensor) -> Result<()> {
+    let place = |tensor: &Tensor| (tensor.address(), tensor.stride());
+    ensure!(place(written) == place(read), "the second op must read what the first writes");
+    shape(read, written.dtype(), written.rows(), written.cols())
+}
+
+fn linked(pair: &Fused) -> Result<()> {
+    match pair {
+        Fused::NormLinear(norm, linear) => {
+            ensure!(linear.products.len() == 1, "a norm feeds one product");
+            same(&norm.output, &linear.products[0].input)
+        }
+        Fused::RotateAttention(rotate, attention) => {
+            ensure!(attention.most_queries == 1 && attention.heads == rotate.heads, "they must decode the same heads");
+            same(&rotate.append.as_ref().context("the keys must be appended")?.cache, &attention.cache)?;
+            same(&rotate.qkv.slice_cols(0..rotate.heads.query_width()), &attention.queries)
+        }
+    }
+}
+
 fn spectra(spectra: &Spectra) -> Result<()> {
     ensure!(BLOCK_SIDES.contains(&spectra.block) && (1..=spectra.block).contains(&spectra.side), "no such band");
     shape(&spectra.coefficients, DType::F32, spectra.coefficients.extent(), 1)
@@ -199,6 +219,7 @@ impl Checker {
                 aligned(&op.velocity, DType::F32, op.velocity.rows(), 4 * op.spectra.channels)?;
                 table::<StepJob>(&op.jobs)
             }
+            Op::Fused(pair) => pair.parts().iter().try_for_each(|part| self.check(part)).and_then(|()| linked(pair)),
         }
     }
 }

@@ -45,6 +45,18 @@ fn spectral(
     (format!("{cells} blocks, side {}", spectra.side), 4 * cells * points.pow(3), moved)
 }
 
+/// The larger part, and the bytes that the other adds to it: what passes between them never reaches memory.
+fn fused(pair: &Fused, device: &Device) -> Result<OpCost> {
+    let (larger, added) = match pair.clone() {
+        Fused::NormLinear(norm, linear) => (Op::Linear(linear), bytes(&norm.scale.table)),
+        Fused::RotateAttention(Rotate { qkv, heads, rotations, .. }, attention) => {
+            let appended = qkv.slice_cols(heads.query_width()..heads.width());
+            (Op::PagedAttention(attention), bytes(&appended) + bytes(&rotations))
+        }
+    };
+    cost(&larger, device).map(|cost| OpCost { bytes: cost.bytes + added as f64, ..cost })
+}
+
 pub(super) fn cost(op: &Op, device: &Device) -> Result<OpCost> {
     let element = device.activation_type().bytes();
     let steps = |jobs| Ok::<_, anyhow::Error>(device.read::<StepJob>(jobs)?.into_iter().map(|job| job.spectrum));
@@ -90,6 +102,7 @@ pub(super) fn cost(op: &Op, device: &Device) -> Result<OpCost> {
             ("band_to_tokens", spectral(&op.spectra, steps(&op.jobs)?, op.spectra.side, [4, 2 * element]))
         }
         Op::EulerStep(op) => ("euler_step", spectral(&op.spectra, steps(&op.jobs)?, op.spectra.side, [8, 8])),
+        Op::Fused(pair) => return fused(pair, device),
     };
     Ok(OpCost { name, shape, flops: flops as f64, bytes: bytes as f64 })
 }

@@ -200,6 +200,11 @@ impl Device {
 
     pub fn compile(&self, ops: Vec<Op>) -> Result<Program> {
         ops.iter().try_for_each(|op| check(op, self.activation_type()))?;
+        let split = |op| match op {
+            Op::Fused(pair) if !self.backend.fuses(&pair) => pair.parts().into(),
+            whole => vec![whole],
+        };
+        let ops: Vec<_> = ops.into_iter().flat_map(split).collect();
         Ok(Program { device: self.clone(), executable: self.backend.compile(&ops)?, ops })
     }
 

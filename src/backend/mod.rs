@@ -23,7 +23,7 @@ pub use cuda::Availability;
 pub use device::{Device, DeviceId, ROW_ALIGNMENT};
 pub use diagnosis::Diagnosis;
 pub use fp8::Quantization;
-use ops::Op;
+use ops::{Fused, Op};
 pub use program::Program;
 use tensor::Memory;
 pub use tensor::{DType, Tensor};
@@ -81,6 +81,11 @@ trait Backend {
 
     /// Makes [`ops::Weight::packed`] from `rows` as [`Device::matrix`] takes them.
     fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize) -> Result<Tensor>;
+
+    /// Whether it has one kernel for this pair. If not, `compile` gets the parts.
+    fn fuses(&self, _: &Fused) -> bool {
+        false
+    }
 
     fn compile(&self, ops: &[Op]) -> Result<Box<dyn Executable>>;
 

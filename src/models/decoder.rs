@@ -138,7 +138,9 @@ impl Network {
         let qkv = graph.activations("qkv", shape.rows, heads.width())?;
         let mixed = graph.activations("mixed", shape.rows, heads.query_width())?;
 
-        graph.streams_weights = shape.most_queries == 1;
+        let decoding = shape.most_queries == 1;
+        let fuse_if_decoding = |graph: &mut Graph| if decoding { graph.fuse() } else { Ok(()) };
+        graph.streams_weights = decoding;
         let rotations = self.rope.record(graph, positions)?;
         graph.gather(&self.embedding, &ids, &x);
         for (depth, layer) in self.layers.iter().enumerate() {
@@ -148,6 +150,7 @@ impl Network {
             let normed = graph.input_of(&layer.qkv, "normed", shape.rows)?;
             layer.attention_norm.record(graph, &x, &normed);
             graph.linear(&normed, &layer.qkv, Activation::None, &qkv);
+            fuse_if_decoding(graph)?;
             graph.push(Op::Rotate(Rotate {
                 qkv: qkv.clone(),
                 heads,
@@ -165,16 +168,18 @@ impl Network {
                 most_queries: shape.most_queries,
                 output: mixed.clone(),
             }));
+            fuse_if_decoding(graph)?;
             let mixed = graph.convert_for(&layer.out, &mixed)?;
             graph.add_linear(&mixed, &layer.out, &x);
             let normed = graph.input_of(&layer.mlp.up, "normed", shape.rows)?;
             layer.mlp_norm.record(graph, &x, &normed);
             let hidden = layer.mlp.expand(graph, &normed)?;
+            fuse_if_decoding(graph)?;
             graph.add_linear(&hidden, &layer.mlp.down, &x);
         }
         self.norm.record(graph, &x, &normed);
         match &self.head {
-            Some(head) if shape.most_queries == 1 => record_head(graph, head, &normed),
+            Some(head) if decoding => record_head(graph, head, &normed),
             Some(head) => {
                 let last = x.slice_rows(0..shape.sequences);
                 graph.gather(&normed, &last_rows, &last);

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::backend::ops::{Activation, Gather, Linear, Op, Quantise, Weight};
+use crate::backend::ops::{Activation, Fused, Gather, Linear, Op, Quantise, Weight};
 use crate::backend::{DType, Device, Program, ROW_ALIGNMENT, Tensor, fp8};
 
 /// A cache starts again when it holds this many passes, so that odd sizes cannot grow it without end.
@@ -85,6 +85,13 @@ impl Graph<'_> {
 
     pub fn push(&mut self, op: Op) {
         self.ops.push(op);
+    }
+
+    /// Makes a [`Fused`] pair of the last two ops.
+    pub fn fuse(&mut self) -> Result<()> {
+        let (second, first) = (self.ops.pop(), self.ops.pop());
+        let pair = first.zip(second).and_then(|(first, second)| Fused::of(first, second));
+        pair.map(|pair| self.push(pair.into())).context("the last two ops make no pair")
     }
 
     /// `output = activation(weight(input))`.

@@ -1,8 +1,10 @@
-use specflow::backend::ops::{HEAD_SIZES, Heads, VAE_HEAD_SIZE};
+use specflow::backend::ops::{HEAD_SIZES, Heads, Pairing, VAE_HEAD_SIZE};
 
+use crate::cases::Vectors;
 use crate::cases::attention::{AttentionCase, PagedCase};
+use crate::cases::fused::DecodeCase;
 
-on_every_device!(cases: joint_ragged, joint_long, joint_vae, paged_prefill, paged_decode);
+on_every_device!(cases: joint_ragged, joint_long, joint_vae, paged_prefill, paged_decode, guessed_tokens);
 
 const FLAT: f32 = 1.0;
 const SHARP: f32 = 8.0;
@@ -50,12 +52,31 @@ fn paged_prefill() -> Vec<PagedCase> {
     cases
 }
 
-fn paged_decode() -> Vec<PagedCase> {
+/// Like `paged`, with a norm where the scores are flat.
+fn decode(texts: &[[usize; 2]]) -> Vec<DecodeCase> {
+    let case = |(index, PagedCase { heads, sequences, score_deviation }): (usize, _)| DecodeCase {
+        heads,
+        texts: sequences,
+        pairing: if index % 3 == 1 { Pairing::Adjacent } else { Pairing::Halves },
+        norm: (score_deviation == FLAT).then_some(if index % 4 == 0 { Vectors::One } else { Vectors::Indexed }),
+        score_deviation,
+    };
+    paged(texts).into_iter().enumerate().map(case).collect()
+}
+
+fn paged_decode() -> Vec<DecodeCase> {
     let ragged = [[1, 1], [1, 15], [1, 16], [0, 0], [1, 17], [1, 255], [1, 256], [0, 40], [1, 257], [1, 2100]];
-    let lone = |context| PagedCase {
+    let lone = |context| DecodeCase {
         heads: Heads { query: 32, kv: 8, size: 128 },
-        sequences: vec![[1, context]],
+        texts: vec![[1, context]],
+        pairing: Pairing::Halves,
+        norm: Some(Vectors::One),
         score_deviation: FLAT,
     };
-    [paged(&ragged), [1, 300, 2100].map(lone).to_vec()].concat()
+    [decode(&ragged), [1, 300, 2100].map(lone).to_vec()].concat()
+}
+
+/// Tokens attend to others of their own pass, across the ends of pages and of splits.
+fn guessed_tokens() -> Vec<DecodeCase> {
+    decode(&[[8, 8], [19, 140], [0, 0], [1, 33], [5, 258], [4, 1026]])
 }

@@ -135,6 +135,7 @@ fn index_tables(op: &Op) -> Vec<Tensor> {
         Op::Rotate(op) => op.append.into_iter().map(|append| append.slots).collect(),
         Op::Attention(op) => vec![op.sequences],
         Op::PagedAttention(op) => vec![op.sequences, op.block_tables],
+        Op::Fused(pair) => pair.parts().iter().flat_map(index_tables).collect(),
         Op::Argmax(_) | Op::Quantise(_) => vec![],
         Op::BlockDct(op) => vec![op.jobs],
         Op::BandToTokens(op) => vec![op.jobs],

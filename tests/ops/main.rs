@@ -11,6 +11,7 @@ mod cases;
 mod cpu;
 mod definition;
 mod fp8;
+mod fused;
 mod linear;
 mod rope;
 mod rowwise;

@@ -55,6 +55,7 @@ fn kernel(op: &Op) -> Box<dyn AnyKernel> {
         Op::BlockDct(op) => Box::new(spectral::block_dct(op)),
         Op::BandToTokens(op) => Box::new(spectral::band_to_tokens(op)),
         Op::EulerStep(op) => Box::new(spectral::euler_step(op)),
+        Op::Fused(_) => unreachable!("the CPU gets the parts of a pair"),
     }
 }
 

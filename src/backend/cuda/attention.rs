@@ -8,13 +8,18 @@ use anyhow::{Result, ensure};
 use super::Cuda;
 use super::launch::{Launch, Matrix, QuantisedRows, output_suffix};
 use super::memory::Allocation;
+use super::rowwise::RotateParams;
 use super::tensor_map::TensorMap;
-use crate::backend::ops::{Attention, Heads, PagedAttention};
+use crate::backend::ops::{Attention, Heads, PagedAttention, Rotate};
 use crate::backend::{DType, Memory, Tensor};
 
 const WGMMA_HEAD_SIZE: usize = 128;
 /// The rows of one warp's store box.
 const STORE_ROWS: u32 = 16;
+/// An SM overlaps two kernels only if they divide its memory alike between L1 and shared memory. Half suits decoding.
+const DECODE_CARVEOUT: u32 = 50;
+/// That leaves room for one block of decode attention to an SM, which a larger batch than this would pay for.
+const CARVEOUT_WAVES: usize = 2;
 
 #[repr(C)]
 #[derive(Default)]
@@ -45,6 +50,17 @@ impl AttentionParams {
             ..Self::default()
         }
     }
+
+    fn paged(op: &PagedAttention) -> Self {
+        let block_tables = (&op.block_tables).into();
+        Self { block_tables, ..Self::new(op.heads, &op.queries, &op.cache, &op.output, &op.sequences) }
+    }
+}
+
+#[repr(C)]
+struct DecodeParams {
+    attention: AttentionParams,
+    rotate: RotateParams,
 }
 
 #[repr(C)]
@@ -100,17 +116,19 @@ impl Cuda {
         Launch::new(kernel, [self.multiprocessors / cluster * cluster, 1, 1], params)
     }
 
-    pub(super) fn paged_attention(&self, op: &PagedAttention, scratch: &mut SplitScratch) -> Result<Launch> {
-        let PagedAttention { queries, heads, cache, sequences, block_tables, most_queries, output } = op;
-        let params = AttentionParams {
-            block_tables: block_tables.into(),
-            ..AttentionParams::new(*heads, queries, cache, output, sequences)
-        };
-        if *most_queries > 1 {
-            let kernel = self.library.kernel("attention_mma", &format!("attention_prefill_{}", heads.size))?;
-            let grid = [kernel.row_tiles(*most_queries), heads.query, sequences.rows()];
-            return Launch::new(kernel, grid, params);
-        }
+    pub(super) fn prefill_attention(&self, op: &PagedAttention) -> Result<Launch> {
+        let kernel = self.library.kernel("attention_mma", &format!("attention_prefill_{}", op.heads.size))?;
+        let grid = [kernel.row_tiles(op.most_queries), op.heads.query, op.sequences.rows()];
+        Launch::new(kernel, grid, AttentionParams::paged(op))
+    }
+
+    pub(super) fn decode_attention(
+        &self,
+        rotate: &Rotate,
+        op: &PagedAttention,
+        scratch: &mut SplitScratch,
+    ) -> Result<Launch> {
+        let PagedAttention { heads, sequences, block_tables, .. } = op;
         // This kernel's tile is the pages of a split by the floats of a partial result.
         let kernel = self.library.kernel("attention_decode", &format!("attention_decode_{}", heads.size))?;
         let grid @ [splits, ..] = [kernel.row_tiles(block_tables.cols()), heads.kv, sequences.rows()];
@@ -122,8 +140,11 @@ impl Cuda {
         };
         *scratch = Some((words, memory.clone()));
         let (arrivals, partials) = (memory.address(), memory.address() + 4 * words[0] as u64);
-        let mut launch = Launch::new(kernel, grid, AttentionParams { arrivals, partials, ..params })?;
+        let attention = AttentionParams { arrivals, partials, ..AttentionParams::paged(op) };
+        let mut launch = Launch::new(kernel, grid, DecodeParams { attention, rotate: rotate.into() })?;
         launch.scratch = Some(memory);
+        launch.carveout =
+            (grid.iter().product::<usize>() <= CARVEOUT_WAVES * self.multiprocessors).then_some(DECODE_CARVEOUT);
         Ok(launch)
     }
 }

@@ -62,6 +62,8 @@ pub(super) struct Launch {
     parameters: Box<dyn Any>,
     /// Memory that the parameters point to and no op owns.
     pub scratch: Option<Rc<Allocation>>,
+    /// The percentage of shared memory that every kernel of its program should ask for, if they overlap.
+    pub carveout: Option<u32>,
 }
 
 impl Launch {
@@ -73,7 +75,8 @@ impl Launch {
             grid[0] <= i32::MAX as usize && grid[1].max(grid[2]) <= u16::MAX.into(),
             "the grid {grid:?} is too large"
         );
-        Ok(Self { kernel, grid: grid.map(|blocks| blocks as u32), parameters: Box::new(parameters), scratch: None })
+        let (grid, parameters) = (grid.map(|blocks| blocks as u32), Box::new(parameters));
+        Ok(Self { kernel, grid, parameters, scratch: None, carveout: None })
     }
 
     pub fn name(&self) -> &str {
@@ -85,7 +88,7 @@ impl Launch {
     }
 
     /// With `overlap` the kernel may start before the one ahead of it has finished, and waits for it by itself.
-    pub fn enqueue(&self, stream: &CudaStream, overlap: bool) -> Result<()> {
+    pub fn enqueue(&self, stream: &CudaStream, overlap: bool, carveout: Option<u32>) -> Result<()> {
         let (geometry, _range) = (self.kernel.geometry, nvtx::range!("{}", self.kernel.name));
         let attribute = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let mut attributes = Vec::new();
@@ -93,6 +96,11 @@ impl Launch {
             let value = sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 };
             attributes
                 .push(attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value));
+        }
+        if let Some(percent) = carveout {
+            let value = sys::CUlaunchAttributeValue { sharedMemCarveout: percent };
+            attributes
+                .push(attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, value));
         }
         if geometry.cluster > 1 {
             let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };

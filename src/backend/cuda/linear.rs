@@ -6,7 +6,7 @@ use super::Cuda;
 use super::launch::{Launch, Lookup, Matrix, optional};
 use super::tensor_map::TensorMap;
 use super::tiles::{Choice, Problem, WgmmaTile};
-use crate::backend::ops::{self, Activation, Linear, Resample};
+use crate::backend::ops::{self, Activation, Linear, Norm, NormKind, Resample};
 use crate::backend::{DType, ROW_ALIGNMENT};
 
 /// The bytes of a row in one pipeline stage, and the rows of one warp's store box.
@@ -47,6 +47,28 @@ struct LinearParams {
     accumulate: i32,
     f32_output: i32,
     window: Window,
+}
+
+impl From<&Linear> for LinearParams {
+    fn from(op: &Linear) -> Self {
+        let first = &op.products[0];
+        Self {
+            products: [0, 1].map(|index| optional(op.products.get(index))),
+            outputs: first.weight.outputs as i32,
+            inputs: first.weight.inputs as i32,
+            activation: op.activation as i32,
+            accumulate: op.accumulate.into(),
+            f32_output: (first.output.dtype() == DType::F32).into(),
+            window: op.window.map(|window| Window::new(window, first.input.cols())).unwrap_or_default(),
+        }
+    }
+}
+
+#[repr(C)]
+struct StreamParams {
+    op: LinearParams,
+    norm_weights: Matrix,
+    epsilon: f32,
 }
 
 #[repr(C)]
@@ -93,6 +115,12 @@ fn wgmma_epilogue(op: &Linear) -> Option<&'static str> {
     }
 }
 
+/// Whether the product can apply the norm itself. Its blocks then read the norm's input while others write.
+pub(super) fn takes_norm(op: &Linear, norm: &Norm) -> bool {
+    let plain = norm.kind == NormKind::Rms && norm.scale.index.is_none() && norm.shift.is_none() && !norm.silu;
+    plain && op.streams_weights && op.window.is_none() && op.products[0].output.address() != norm.input.address()
+}
+
 impl Cuda {
     pub(super) fn linear(&self, op: &Linear) -> Result<Launch> {
         let first = &op.products[0];
@@ -101,36 +129,23 @@ impl Cuda {
             rows: &rows,
             outputs: first.weight.outputs,
             inputs: first.weight.inputs,
-            streams_weights: op.streams_weights,
             quantised_input: first.input.dtype() == DType::E4m3,
             quantised_output: first.output.dtype() == DType::E4m3,
         };
-        let params = LinearParams {
-            products: [0, 1].map(|index| optional(op.products.get(index))),
-            outputs: problem.outputs as i32,
-            inputs: problem.inputs as i32,
-            activation: op.activation as i32,
-            accumulate: op.accumulate.into(),
-            f32_output: (first.output.dtype() == DType::F32).into(),
-            window: op.window.map(|window| Window::new(window, first.input.cols())).unwrap_or_default(),
-        };
+        let params = LinearParams::from(op);
         if op.window.is_some() {
             let cols = if problem.outputs <= 32 { 32 } else { 64 };
             let kernel = self.library.kernel("linear_mma", &format!("convolution_mma_128x{cols}"))?;
             let grid = [kernel.row_tiles(rows[0]), kernel.col_tiles(problem.outputs), 1];
             return Launch::new(kernel, grid, params);
         }
+        if op.streams_weights {
+            return self.stream_weights(op, None);
+        }
         // A TMA store would write on to the end of a row's last 16 bytes.
         let epilogue = wgmma_epilogue(op).filter(|_| self.hopper && first.output.cols().is_multiple_of(ROW_ALIGNMENT));
         ensure!(epilogue.is_some() || !problem.quantised_input, "no FP8 kernel of this card has such an epilogue");
         match problem.choose(epilogue.is_some(), self.multiprocessors) {
-            Choice::Stream(capacity) => {
-                let suffix = if first.weight.quantised { "_fp8" } else { "" };
-                let kernel = self.library.kernel("linear_stream", &format!("linear_stream_{capacity}{suffix}"))?;
-                let row_tiles = kernel.row_tiles(rows.iter().copied().max().unwrap_or(0));
-                let grid = [row_tiles * kernel.col_tiles(problem.outputs), rows.len(), 1];
-                Launch::new(kernel, grid, params)
-            }
             Choice::Mma([tile_rows, tile_cols]) => {
                 let kernel = self.library.kernel("linear_mma", &format!("linear_mma_{tile_rows}x{tile_cols}"))?;
                 let grid =
@@ -139,6 +154,27 @@ impl Cuda {
             }
             Choice::Wgmma(tile) => self.wgmma(op, &problem, tile, epilogue.unwrap_or_default(), params),
         }
+    }
+
+    pub(super) fn normed_linear(&self, norm: &Norm, op: &Linear) -> Result<Launch> {
+        let products = vec![ops::Product { input: norm.input.clone(), ..op.products[0].clone() }];
+        self.stream_weights(&Linear { products, ..op.clone() }, Some(norm))
+    }
+
+    fn stream_weights(&self, op: &Linear, norm: Option<&Norm>) -> Result<Launch> {
+        let weight = &op.products[0].weight;
+        let most_rows = op.products.iter().map(|product| product.output.rows()).max().unwrap_or(0);
+        let capacity = if most_rows <= 8 { 8 } else { 16 };
+        let (format, normed) =
+            (if weight.quantised { "_fp8" } else { "" }, if norm.is_some() { "_normed" } else { "" });
+        let kernel = self.library.kernel("linear_stream", &format!("linear_stream_{capacity}{format}{normed}"))?;
+        let grid = [kernel.row_tiles(most_rows) * kernel.col_tiles(weight.outputs), op.products.len(), 1];
+        let params = StreamParams {
+            op: op.into(),
+            norm_weights: optional(norm.map(|norm| &norm.scale.table)),
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+        };
+        Launch::new(kernel, grid, params)
     }
 
     fn wgmma(

@@ -23,7 +23,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::CUdevice_attribute;
 use cudarc::driver::{CudaContext, CudaStream, result};
 
-use super::ops::Op;
+use super::ops::{Fused, Op};
 use super::{Backend, DType, Device, Executable, Memory, Tensor};
 pub use availability::Availability;
 pub(super) use availability::{clocks_mhz, describe_card, driver_version};
@@ -77,11 +77,17 @@ impl Cuda {
             Op::Rotations(op) => self.rotations(op),
             Op::Rotate(op) => self.rotate(op),
             Op::Attention(op) => self.attention(op),
-            Op::PagedAttention(op) => self.paged_attention(op, &mut split_scratch),
+            Op::PagedAttention(op) => self.prefill_attention(op),
             Op::Argmax(op) => self.argmax(op),
             Op::BlockDct(op) => self.block_dct(op),
             Op::BandToTokens(op) => self.band_to_tokens(op),
             Op::EulerStep(op) => self.euler_step(op),
+            Op::Fused(pair) => match &**pair {
+                Fused::NormLinear(norm, linear) => self.normed_linear(norm, linear),
+                Fused::RotateAttention(rotate, attention) => {
+                    self.decode_attention(rotate, attention, &mut split_scratch)
+                }
+            },
         };
         let launches = ops.iter().map(|op| plan(op).with_context(|| format!("cannot launch {op:?}")));
         Ok(launches
@@ -142,6 +148,13 @@ impl Backend for Cuda {
 
     fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize) -> Result<Tensor> {
         device.matrix(rows, inputs)
+    }
+
+    fn fuses(&self, pair: &Fused) -> bool {
+        match pair {
+            Fused::NormLinear(norm, linear) => linear::takes_norm(linear, norm),
+            Fused::RotateAttention(..) => true,
+        }
     }
 
     fn compile(&self, ops: &[Op]) -> Result<Box<dyn Executable>> {

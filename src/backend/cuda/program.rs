@@ -29,10 +29,11 @@ impl Launches {
     /// The first launch waits in the ordinary way, since what came before may have written its tables and weights.
     fn enqueue(&self) -> Result<()> {
         let overlap = self.overlap && !instruments::is_eager();
+        let carveout = self.launches.iter().find_map(|(_, launch)| launch.carveout).filter(|_| overlap);
         self.launches
             .iter()
             .enumerate()
-            .try_for_each(|(index, (_, launch))| launch.enqueue(&self.stream, overlap && index > 0))
+            .try_for_each(|(index, (_, launch))| launch.enqueue(&self.stream, overlap && index > 0, carveout))
     }
 
     fn capture(&self) -> Result<CudaGraph> {
@@ -62,7 +63,7 @@ impl Executable for Launches {
         self.stream.synchronize()?;
         let (began, mut marks) = (Instant::now(), vec![mark(&self.stream)?]);
         for (_, launch) in &self.launches {
-            launch.enqueue(&self.stream, false)?;
+            launch.enqueue(&self.stream, false, None)?;
             marks.push(mark(&self.stream)?);
         }
         let timing = |((op, launch), pair): (&(usize, Launch), &[CudaEvent])| {

@@ -48,7 +48,7 @@ struct RotationsParams {
 }
 
 #[repr(C)]
-struct RotateParams {
+pub(super) struct RotateParams {
     qkv: Matrix,
     cache: Matrix,
     slots: Matrix,
@@ -59,6 +59,24 @@ struct RotateParams {
     size: i32,
     adjacent: i32,
     epsilon: f32,
+}
+
+impl From<&Rotate> for RotateParams {
+    fn from(op: &Rotate) -> Self {
+        let (append, norm) = (op.append.as_ref(), op.norm.as_ref());
+        Self {
+            qkv: (&op.qkv).into(),
+            cache: optional(append.map(|append| &append.cache)),
+            slots: optional(append.map(|append| &append.slots)),
+            rotations: (&op.rotations).into(),
+            norm: optional(norm.map(|norm| &norm.weights)),
+            query_heads: op.heads.query as i32,
+            kv_heads: op.heads.kv as i32,
+            size: op.heads.size as i32,
+            adjacent: (op.pairing == Pairing::Adjacent).into(),
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+        }
+    }
 }
 
 #[repr(C)]
@@ -117,24 +135,12 @@ impl Cuda {
     }
 
     pub(super) fn rotate(&self, op: &Rotate) -> Result<Launch> {
-        let (heads, append, norm) = (op.heads, op.append.as_ref(), op.norm.as_ref());
+        let heads = op.heads;
         let kernel = self.library.kernel("rope", &format!("rotate_{}", (heads.size / 8).next_power_of_two()))?;
-        let params = RotateParams {
-            qkv: (&op.qkv).into(),
-            cache: optional(append.map(|append| &append.cache)),
-            slots: optional(append.map(|append| &append.slots)),
-            rotations: (&op.rotations).into(),
-            norm: optional(norm.map(|norm| &norm.weights)),
-            query_heads: heads.query as i32,
-            kv_heads: heads.kv as i32,
-            size: heads.size as i32,
-            adjacent: (op.pairing == Pairing::Adjacent).into(),
-            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
-        };
         // Values need a visit only to be moved.
-        let visited = heads.query + heads.kv * if append.is_some() { 2 } else { 1 };
+        let visited = heads.query + heads.kv * if op.append.is_some() { 2 } else { 1 };
         let grid = [kernel.row_tiles(op.qkv.rows() * kernel.col_tiles(visited)), 1, 1];
-        Launch::new(kernel, grid, params)
+        Launch::new(kernel, grid, RotateParams::from(op))
     }
 
     pub(super) fn argmax(&self, op: &Argmax) -> Result<Launch> {

@@ -1,4 +1,4 @@
-//! Which kernel and tile a linear gets. This is plain arithmetic, and needs no GPU.
+//! Which kernel and tile a linear gets, unless it streams its weights. This is plain arithmetic, and needs no GPU.
 
 use crate::backend::fp8::SCALE_BLOCK;
 
@@ -26,8 +26,6 @@ const MMA_TILES: [[usize; 2]; 3] = [[128, 64], [64, 64], [32, 32]];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Choice {
-    /// With this many rows to a block.
-    Stream(usize),
     Mma([usize; 2]),
     Wgmma(WgmmaTile),
 }
@@ -38,7 +36,6 @@ pub(super) struct Problem<'a> {
     pub rows: &'a [usize],
     pub outputs: usize,
     pub inputs: usize,
-    pub streams_weights: bool,
     pub quantised_input: bool,
     pub quantised_output: bool,
 }
@@ -50,10 +47,6 @@ impl Problem<'_> {
 
     /// `wgmma`: whether the card and the epilogue allow it.
     pub fn choose(&self, wgmma: bool, multiprocessors: usize) -> Choice {
-        let most_rows = self.rows.iter().copied().max().unwrap_or(0);
-        if self.streams_weights {
-            return Choice::Stream(if most_rows <= 8 { 8 } else { 16 });
-        }
         if self.quantised_input || wgmma && self.inputs.min(self.outputs) >= WGMMA_WIDTH {
             // All tiles of a wave take as long, so what counts is how evenly the last wave fills the card.
             let time = |tile: &WgmmaTile| {
@@ -75,12 +68,11 @@ mod tests {
     use super::*;
 
     fn choose(rows: &[usize], outputs: usize, inputs: usize, wgmma: bool) -> Choice {
-        Problem { rows, outputs, inputs, streams_weights: rows == [1], ..Problem::default() }.choose(wgmma, 132)
+        Problem { rows, outputs, inputs, ..Problem::default() }.choose(wgmma, 132)
     }
 
     #[test]
     fn shapes_get_the_kernel_that_suits_them() {
-        assert_eq!(choose(&[1], 4096, 4096, true), Choice::Stream(8));
         assert_eq!(choose(&[512, 16], 128, 512, true), Choice::Mma([32, 32]));
         assert_eq!(choose(&[8192, 512], 12288, 3072, false), Choice::Mma([128, 64]));
         assert!(matches!(

@@ -133,7 +133,7 @@ pub struct PagedAttention {
     pub sequences: Tensor,
     /// i32 `[sequences, pages]`: token `t` of a sequence is row `t % PAGE_TOKENS` of its page `t / PAGE_TOKENS`.
     pub block_tables: Tensor,
-    /// No sequence has more queries than this. One means decoding.
+    /// No sequence has more queries than this.
     pub most_queries: usize,
     /// Like `queries`. Rows outside every sequence are left alone.
     pub output: Tensor,

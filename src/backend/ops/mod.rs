@@ -7,10 +7,12 @@
 //! No op writes a table, a weight or a [`Lookup`] that its own program reads: kernels fetch those ahead of their turn.
 
 mod attention;
+mod fused;
 mod spectral;
 
 use super::Tensor;
 pub use attention::*;
+pub use fused::*;
 pub use spectral::*;
 
 /// A [`Activation::SwiGlu`] weight alternates this many gate rows with as many up rows.
@@ -30,6 +32,7 @@ pub enum Op {
     BlockDct(BlockDct),
     BandToTokens(BandToTokens),
     EulerStep(EulerStep),
+    Fused(Box<Fused>),
 }
 
 /// A vector of f32 for each row of an op: row `r` uses `table[index[r]]`, or `table[0]` without an index.

@@ -1,3 +1,5 @@
+use std::iter::repeat;
+
 use anyhow::Result;
 use specflow::backend::ops::{Attention, Heads, JointSequence, Op, PAGE_TOKENS, PagedAttention, PagedSequence, Span};
 
@@ -6,15 +8,15 @@ use super::stage::{Normal, Stage};
 
 /// A GPU rounds every probability to bf16. Over millions of outputs the worst sum of those errors is about three
 /// roundings of a typical output.
-const ATTENTION_SLACK: f32 = 5.0;
+pub const ATTENTION_SLACK: f32 = 5.0;
 
 /// Queries and keys whose scaled scores have this deviation.
-fn scoring(deviation: f32) -> Normal {
+pub fn scoring(deviation: f32) -> Normal {
     Normal { mean: 0.0, deviation: deviation.sqrt() }
 }
 
 /// A score's absolute error, which grows with it, is its probability's relative error.
-fn sensitivity(score_deviation: f32) -> f32 {
+pub fn sensitivity(score_deviation: f32) -> f32 {
     (score_deviation / 2.0).max(1.0)
 }
 
@@ -51,18 +53,41 @@ impl Case for AttentionCase {
     }
 }
 
+/// Shuffled pages for some contexts.
+pub struct Pages {
+    /// All of one width. One page belongs to no context, and pads them.
+    pub tables: Vec<Vec<i32>>,
+    pub cache_rows: usize,
+}
+
+impl Pages {
+    pub fn new(stage: &mut Stage, contexts: impl Iterator<Item = usize> + Clone) -> Self {
+        let counts = contexts.map(|context| context.div_ceil(PAGE_TOKENS));
+        let width = counts.clone().fold(1, usize::max) + 9 * stage.gap();
+        let pages = stage.shuffled(counts.clone().sum::<usize>() + 1);
+        let mut free = pages[1..].iter();
+        let table =
+            |count| free.by_ref().take(count).chain(repeat(&pages[0])).take(width).map(|&page| page as i32).collect();
+        Self { tables: counts.map(table).collect(), cache_rows: pages.len() * PAGE_TOKENS }
+    }
+
+    pub fn slot(&self, context: usize, token: usize) -> i32 {
+        self.tables[context][token / PAGE_TOKENS] * PAGE_TOKENS as i32 + (token % PAGE_TOKENS) as i32
+    }
+
+    /// The cache rows of the first so many tokens of each context.
+    pub fn spans(&self, lengths: impl Iterator<Item = usize>) -> impl Iterator<Item = Span> {
+        let slots = lengths.enumerate().flat_map(move |(context, len)| (0..len).map(move |at| self.slot(context, at)));
+        slots.map(|start| Span { start, len: 1 })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct PagedCase {
     pub heads: Heads,
     /// The queries and the context of each sequence.
     pub sequences: Vec<[usize; 2]>,
     pub score_deviation: f32,
-}
-
-impl PagedCase {
-    fn most_queries(&self) -> usize {
-        self.sequences.iter().map(|[queries, _]| *queries).fold(1, usize::max)
-    }
 }
 
 impl Case for PagedCase {
@@ -72,30 +97,20 @@ impl Case for PagedCase {
         let queries = stage.input(stage.activations(), [rows, heads.query_width()], normal)?;
         stage.spoil(&queries, f32::NAN, spans.iter().copied())?;
 
-        let page_counts = self.sequences.iter().map(|[_, context]| context.div_ceil(PAGE_TOKENS));
-        let table_width = page_counts.clone().fold(1, usize::max) + 9 * stage.gap();
-        let pages = stage.shuffled(page_counts.sum::<usize>() + 1);
-        // The first page belongs to no sequence, and pads every table.
-        let (mut free_pages, mut tables) = (pages[1..].iter(), vec![pages[0] as i32; spans.len() * table_width]);
-        let (mut sequences, mut cached) = (Vec::new(), Vec::new());
-        for ((&[_, context], &queries), table) in self.sequences.iter().zip(&spans).zip(tables.chunks_mut(table_width))
-        {
-            sequences.push(PagedSequence { queries, context: context as i32 });
-            for ((first, entry), &page) in (0..context).step_by(PAGE_TOKENS).zip(table).zip(&mut free_pages) {
-                *entry = page as i32;
-                cached.push(Span { start: (page * PAGE_TOKENS) as i32, len: PAGE_TOKENS.min(context - first) as i32 });
-            }
-        }
-        let cache = stage.input(stage.activations(), [pages.len() * PAGE_TOKENS, heads.kv_width()], normal)?;
-        stage.spoil(&cache, f32::NAN, cached)?;
+        let contexts = self.sequences.iter().map(|[_, context]| *context);
+        let pages = Pages::new(stage, contexts.clone());
+        let cache = stage.input(stage.activations(), [pages.cache_rows, heads.kv_width()], normal)?;
+        stage.spoil(&cache, f32::NAN, pages.spans(contexts.clone()))?;
+        let sequence = |(queries, context)| PagedSequence { queries, context: context as i32 };
+        let sequences: Vec<_> = spans.into_iter().zip(contexts).map(sequence).collect();
 
         Ok(Op::PagedAttention(PagedAttention {
             queries,
             heads,
             cache,
             sequences: stage.device.table(&sequences)?,
-            block_tables: stage.integers(table_width, &tables)?,
-            most_queries: self.most_queries(),
+            block_tables: stage.integers(pages.tables[0].len(), &pages.tables.concat())?,
+            most_queries: self.sequences.iter().map(|[queries, _]| *queries).fold(1, usize::max),
             output: stage.output("attended", stage.activations(), [rows, heads.query_width()], false)?,
         }))
     }
@@ -106,9 +121,5 @@ impl Case for PagedCase {
 
     fn sensitivity(&self) -> f32 {
         sensitivity(self.score_deviation)
-    }
-
-    fn runs(&self) -> usize {
-        if self.most_queries() == 1 { 2 } else { 1 }
     }
 }

@@ -57,10 +57,12 @@ pub struct Fp8Case {
 impl Case for Fp8Case {
     fn build(&self, stage: &mut Stage) -> Result<Op> {
         let LinearCase { outputs, inputs, epilogue, .. } = self.linear;
-        self.linear.build_with(stage, |stage, rows| {
-            let input = self.inputs.make(stage, [rows, inputs])?;
-            let input = if epilogue.streams_weights { input } else { quantised_copy(stage, &input)? };
-            Ok((input, stage.quantised_weight(outputs, inputs, self.inputs.mean())?))
-        })
+        self.linear
+            .build_with(stage, |stage, rows| {
+                let input = self.inputs.make(stage, [rows, inputs])?;
+                let input = if epilogue.streams_weights { input } else { quantised_copy(stage, &input)? };
+                Ok((input, stage.quantised_weight(outputs, inputs, self.inputs.mean())?))
+            })
+            .map(Op::Linear)
     }
 }

@@ -62,11 +62,11 @@ impl LinearCase {
         &self,
         stage: &mut Stage,
         operands: impl Fn(&mut Stage, usize) -> Result<(Tensor, Weight)>,
-    ) -> Result<Op> {
+    ) -> Result<Linear> {
         let product = |&rows: &usize| operands(stage, rows).and_then(|operands| self.product(stage, operands));
         let products = self.rows.iter().map(product).collect::<Result<_>>()?;
         let Epilogue { activation, accumulate, streams_weights, .. } = self.epilogue;
-        Ok(Op::Linear(Linear { products, activation, accumulate, window: None, streams_weights }))
+        Ok(Linear { products, activation, accumulate, window: None, streams_weights })
     }
 }
 
@@ -76,6 +76,7 @@ impl Case for LinearCase {
             let input = stage.input(stage.activations(), [rows, self.inputs], Normal::UNIT)?;
             Ok((input, stage.weight(self.outputs, self.inputs)?))
         })
+        .map(Op::Linear)
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod compare;
 pub mod fp8;
+pub mod fused;
 pub mod linear;
 pub mod rope;
 pub mod rowwise;

@@ -1,6 +1,6 @@
 use anyhow::Result;
-use specflow::backend::DType;
 use specflow::backend::ops::{Append, HeadNorm, Heads, Op, PAGE_TOKENS, Pairing, Rotate, Rotations};
+use specflow::backend::{DType, Tensor};
 
 use super::stage::{Normal, Stage};
 use super::{Case, Vectors};
@@ -50,6 +50,22 @@ impl RotateCase {
     }
 }
 
+/// `turn` makes a cosine and a sine of a random number.
+pub fn rotations(stage: &mut Stage, shape: [usize; 2], turn: fn(f32) -> [f32; 2]) -> Result<Tensor> {
+    let table = stage.input(DType::F32, shape, Normal { mean: 0.0, deviation: 0.7 })?;
+    stage.edit(&table, |_, row| row.as_chunks_mut().0.iter_mut().for_each(|pair| *pair = turn(pair[0])))?;
+    Ok(table)
+}
+
+pub fn any_turn(sample: f32) -> [f32; 2] {
+    [(4.0 * sample).cos(), (4.0 * sample).sin()]
+}
+
+/// Its epsilon is large enough to show if it is left out.
+pub fn head_norm(stage: &mut Stage, vectors: Vectors, rows: usize, heads: Heads) -> Result<HeadNorm> {
+    Ok(HeadNorm { weights: stage.lookup(vectors, [rows, 2 * heads.size], Normal::NEAR_ONE)?, epsilon: 0.125 })
+}
+
 impl Case for RotateCase {
     fn build(&self, stage: &mut Stage) -> Result<Op> {
         let Self { rows, heads, pairing, .. } = *self;
@@ -57,13 +73,8 @@ impl Case for RotateCase {
         if let (Some(_), Some(output)) = (self.append, stage.outputs.last_mut()) {
             output.unspecified = heads.query_width()..heads.width();
         }
-        let rotations = stage.input(DType::F32, [rows, heads.size], Normal { mean: 0.0, deviation: 0.7 })?;
-        stage.edit(&rotations, |_, row| {
-            row.as_chunks_mut().0.iter_mut().for_each(|turn| *turn = [(4.0 * turn[0]).cos(), (4.0 * turn[0]).sin()]);
-        })?;
-        let weights = self.norm.map(|vectors| stage.lookup(vectors, [rows, 2 * heads.size], Normal::NEAR_ONE));
-        // Large enough to show if it is left out.
-        let norm = weights.transpose()?.map(|weights| HeadNorm { weights, epsilon: 0.125 });
+        let rotations = rotations(stage, [rows, heads.size], any_turn)?;
+        let norm = self.norm.map(|vectors| head_norm(stage, vectors, rows, heads)).transpose()?;
         let append = self.append.map(|stored| self.append(stage, stored)).transpose()?;
         Ok(Op::Rotate(Rotate { qkv, heads, norm, pairing, rotations, append }))
     }

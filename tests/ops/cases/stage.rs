@@ -198,8 +198,29 @@ impl Stage {
 
     /// Holds samples if the op also reads it, and poison if not.
     pub fn output(&mut self, name: &'static str, dtype: DType, shape: [usize; 2], is_read: bool) -> Result<Tensor> {
-        let [tensor, frame] = self.framed(dtype, shape, is_read.then_some(Normal::UNIT), POISON)?;
-        self.outputs.push(Output { name, frame, origin: self.origin(shape[1]), unspecified: 0..0 });
+        self.watched(name, dtype, shape, is_read.then_some(Normal::UNIT), 0..0)
+    }
+
+    /// Activations that the op reads and writes.
+    pub fn updated(&mut self, name: &'static str, shape: [usize; 2], normal: Normal) -> Result<Tensor> {
+        self.watched(name, self.activations(), shape, Some(normal), 0..0)
+    }
+
+    /// Activations that may end up holding anything.
+    pub fn scratch(&mut self, name: &'static str, shape: [usize; 2], normal: Normal) -> Result<Tensor> {
+        self.watched(name, self.activations(), shape, Some(normal), 0..shape[1])
+    }
+
+    fn watched(
+        &mut self,
+        name: &'static str,
+        dtype: DType,
+        shape: [usize; 2],
+        fill: Option<Normal>,
+        unspecified: Range<usize>,
+    ) -> Result<Tensor> {
+        let [tensor, frame] = self.framed(dtype, shape, fill, POISON)?;
+        self.outputs.push(Output { name, frame, origin: self.origin(shape[1]), unspecified });
         Ok(tensor)
     }
 

@@ -26,6 +26,7 @@ pub fn evaluate(stage: &Stage, op: Op) -> Result<()> {
         Op::BlockDct(op) => spectral::block_dct(&op),
         Op::BandToTokens(op) => spectral::band_to_tokens(&op),
         Op::EulerStep(op) => spectral::euler_step(&op),
+        Op::Fused(pair) => pair.parts().into_iter().try_for_each(|part| evaluate(stage, part)),
     }
 }
 

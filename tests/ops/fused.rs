@@ -1,0 +1,59 @@
+//! Products that take in a neighbouring op. Decoding's attention is with the other kinds.
+
+use specflow::backend::ops::{Activation, Fused, Op};
+use specflow::backend::{Device, Quantization};
+
+use crate::cases::Case;
+use crate::cases::fused::NormedCase;
+use crate::cases::linear::{Epilogue, LinearCase};
+use crate::cases::stage::{Purpose, Stage};
+use crate::check_all;
+use crate::support::in_fp8;
+
+on_every_device!(normed => |device| super::in_each_precision(device, super::check_normed));
+on_every_device!(normed_rows_stand_alone => |device| super::in_each_precision(device, super::check_normed_rows));
+
+fn in_each_precision(device: &Device, test: fn(&Device)) {
+    test(device);
+    in_fp8(device).iter().for_each(test);
+}
+
+fn normed_case(device: &Device, [rows, outputs, inputs]: [usize; 3], epilogue: Epilogue) -> NormedCase {
+    let epilogue = Epilogue { streams_weights: true, ..epilogue };
+    NormedCase {
+        linear: LinearCase { rows: vec![rows], outputs, inputs, epilogue },
+        quantization: device.quantization(),
+    }
+}
+
+fn check_normed(device: &Device) {
+    let mut shapes = vec![[1, 48, 4096], [3, 144, 16], [8, 32, 5120], [9, 272, 576], [16, 48, 2320], [37, 64, 1040]];
+    if device.quantization() == Quantization::None {
+        shapes.extend([[5, 80, 8], [11, 64, 2056]]);
+    }
+    let swiglu = Epilogue { activation: Activation::SwiGlu, ..Epilogue::default() };
+    let epilogues = [Epilogue::default(), Epilogue::biased(Activation::None), swiglu];
+    let cases = shapes.into_iter().flat_map(|shape| epilogues.map(|epilogue| normed_case(device, shape, epilogue)));
+    check_all(device, &cases.collect::<Vec<_>>());
+}
+
+/// A row's bits are the same alone, and anywhere among rows of NaN.
+fn check_normed_rows(device: &Device) {
+    const KEPT: usize = 27;
+    let mut stage = Stage::new(device, Purpose::Checking);
+    let case = normed_case(device, [40, 2128, 4368], Epilogue::biased(Activation::None));
+    let Op::Fused(pair) = case.build(&mut stage).unwrap() else { unreachable!("the case is a pair") };
+    let Fused::NormLinear(norm, linear) = *pair else { unreachable!("it starts with a norm") };
+    let spoil = |row, values: &mut [f32]| values.iter_mut().filter(|_| row != KEPT).for_each(|value| *value = f32::NAN);
+    stage.edit(&norm.input, spoil).unwrap();
+    let [alone, among_few, among_many] = [KEPT..KEPT + 1, KEPT - 2..KEPT + 5, 0..40].map(|rows| {
+        let (mut norm, mut part) = (norm.clone(), linear.clone());
+        let product = &mut part.products[0];
+        for tensor in [&mut norm.input, &mut norm.output, &mut product.input, &mut product.output] {
+            *tensor = tensor.slice_rows(rows.clone());
+        }
+        device.compile(vec![Fused::NormLinear(norm, part).into()]).unwrap().run().unwrap();
+        device.read_floats(&linear.products[0].output.slice_rows(KEPT..KEPT + 1)).unwrap()
+    });
+    assert!(alone == among_few && alone == among_many);
+}
