@@ -27,11 +27,11 @@ struct Paged {
 };
 
 // Each warp takes 16 * SLABS queries. Two slabs halve the shared-memory reads; one gives short sequences more blocks.
-// The outputs of a head wider than 128 do not fit the registers, so PARTS blocks share them and each repeats the
+// The outputs of a head wider than 192 do not fit the registers, so PARTS blocks share them and each repeats the
 // scores.
 template <class Sequence, int SIZE, int SLABS> struct AttentionMma {
   using Params = AttentionParams;
-  static constexpr int PARTS = ceil_div(SIZE, 128), VALUE_SIZE = SIZE / PARTS, WARPS = PARTS > 1 ? 8 : 4;
+  static constexpr int PARTS = ceil_div(SIZE, 192), VALUE_SIZE = SIZE / PARTS, WARPS = PARTS > 1 ? 8 : 4;
   static constexpr int THREADS = 32 * WARPS, QUERIES = 16 * SLABS * WARPS, STEP = PARTS > 1 ? 32 : 64;
   static constexpr int KEYS = SIZE == 32 ? 128 : STEP, STAGES = SIZE == 32 ? 4 : SIZE < 128 ? 3 : 2;
   using Tile = KvTile<SIZE, KEYS, VALUE_SIZE>;
