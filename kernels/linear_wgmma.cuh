@@ -16,13 +16,36 @@ struct WgmmaParams {
 
 enum Finish { PLAIN, GELU, GATED_UNIT, ROW_GATE, QUANTISED_GELU };
 
+constexpr int TILE_ROWS = 128;
+
+struct Tile {
+  int product, top, left;
+};
+
+// A layout says where a tile's operands and results lie. This one is for plain matrices.
+struct Matrices {
+  DEVICE static int rows(const LinearParams& op, int product) { return op.products[product].input.rows; }
+  DEVICE static int steps(const LinearParams& op, int depth) { return ceil_div(op.inputs, depth); }
+  // Calls `load(the input's box, the weights' column)` for each step of `depth` inputs.
+  template <class Load>
+  DEVICE static void for_each_step(const LinearParams& op, const Tile& tile, int depth, Load load) {
+    // A box wholly outside its tensor loads slowly. Such a tile stores nothing, so any rows will do.
+    const int top = tile.top < rows(op, tile.product) ? tile.top : 0;
+#pragma unroll 1  // unrolled, it overflows the producer's registers
+    for (int column = 0; column < op.inputs; column += depth) load(int2{column, top}, column);
+  }
+  DEVICE static int2 output_box(const LinearParams&, int column, int row) { return {column, row}; }
+};
+
 // A block computes 128 x BN tiles. The CLUSTER blocks of a cluster are stacked along the rows and share weights by
 // multicast. With PINGPONG the warpgroups take whole tiles in turn, so one's epilogue hides behind the other's wgmma;
 // otherwise each takes half the rows of every tile.
-template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> struct LinearWgmma {
+template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH, class Layout = Matrices>
+struct LinearWgmma {
   using Params = WgmmaParams;
   static constexpr bool FP8 = sizeof(Operand) == 1;
-  static constexpr int BM = 128, BK = 128 / sizeof(Operand), SLABS = PINGPONG ? 2 : 1;  // a slab is one wgmma's 64 rows
+  static constexpr int BM = TILE_ROWS, BK = 128 / sizeof(Operand),
+                       SLABS = PINGPONG ? 2 : 1;  // a slab is one wgmma's 64 rows
   static constexpr int SUMS_PER_OUTPUT = FINISH == GATED_UNIT ? 2 : 1, OUT_COLS = BN / SUMS_PER_OUTPUT;
   // A warp stores boxes of 16 x BOX_COLS; narrower ones leave more registers to a large accumulator.
   static constexpr int BOX_COLS = OUT_COLS % 64 == 0 && SLABS * BN <= 256 ? 64 : OUT_COLS % 32 == 0 ? 32 : 16;
@@ -33,12 +56,8 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
                                      CLUSTER, STORE_COLS};
   using Sums = float[SLABS][BN / 2];
 
-  struct Tile {
-    int product, top, left;
-  };
-
   DEVICE static int row_tiles(const LinearParams& op, int product) {
-    return ceil_div(op.products[product].input.rows, BM * CLUSTER);
+    return ceil_div(Layout::rows(op, product), BM * CLUSTER);
   }
   DEVICE static int tile_count(const LinearParams& op) {
     return (row_tiles(op, 0) + row_tiles(op, 1)) * ceil_div(op.outputs, BN);
@@ -58,15 +77,13 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
     u32 load = 0;
     for (int index = blockIdx.x / CLUSTER; index < tile_count(p.op); index += gridDim.x / CLUSTER) {
       const Tile tile = locate(p.op, index);
-      // A box wholly outside its tensor loads slowly. Such a tile stores nothing, so any rows will do.
-      const int top = tile.top < p.op.products[tile.product].input.rows ? tile.top : 0;
-#pragma unroll 1  // unrolled, it overflows the producer's registers
-      for (int column = 0; column < p.op.inputs; column += BK, ++load) {
+      Layout::for_each_step(p.op, tile, BK, [&](auto input_box, int column) {
         ring.acquire(load);
-        tma_load(ring.slot(load), ring.full(load), p.maps[tile.product].input, column, top);
-        tma_load<CLUSTER>(ring.slot(load) + (BM + share) * 128, ring.full(load), p.maps[tile.product].weight, column,
-                          tile.left + share);
-      }
+        tma_load(ring.slot(load), ring.full(load), p.maps[tile.product].input, input_box);
+        tma_load<CLUSTER>(ring.slot(load) + (BM + share) * 128, ring.full(load), p.maps[tile.product].weight,
+                          int2{column, tile.left + share});
+        ++load;
+      });
     }
     ring.drain(load);
   }
@@ -149,10 +166,28 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
   };
 
   // One warp sends its own 16 rows of each slab through two staging boxes, so no block-wide barrier is needed.
+  DEVICE static void store_box(const Params& p, const Tile& tile, int column, int row,
+                               const u32 (&packed)[BOX_COLS / 16][4], u32 staging, u32& boxes) {
+    const int lane = lane_index();
+    const u32 target = staging + boxes++ % 2 * BOX_BYTES;
+    tma_store_wait<1>();
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < BOX_COLS / 16; ++j)
+      store_fragment(target + swizzled<BOX_COLS * 2>(lane % 16, j * 32 + lane / 16 * 16), packed[j]);
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) {
+      const auto box = Layout::output_box(p.op, column, row);
+      if (p.op.accumulate) tma_add(target, p.maps[tile.product].output, box);
+      else tma_store(target, p.maps[tile.product].output, box);
+      tma_store_commit();
+    }
+  }
+
   DEVICE static void finish(const Params& p, const Tile& tile, int top, const Sums& sums,
                             const int (&gate_rows)[2 * SLABS], u32 staging, u32& boxes) {
     const Product& product = p.op.products[tile.product];
-    const int lane = lane_index();
     const Pairs pair_of(p.op, tile);
 #pragma unroll
     for (int box = 0; box < OUT_COLS / BOX_COLS; ++box) {
@@ -178,20 +213,7 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
           }
           packed[i / 4][i % 4] = pack_bf16(value.x, value.y);
         }
-        const u32 target = staging + boxes++ % 2 * BOX_BYTES;
-        tma_store_wait<1>();
-        __syncwarp();
-#pragma unroll
-        for (int j = 0; j < BOX_COLS / 16; ++j)
-          store_fragment(target + swizzled<BOX_COLS * 2>(lane % 16, j * 32 + lane / 16 * 16), packed[j]);
-        fence_async_proxy();
-        __syncwarp();
-        if (elect_one()) {
-          const int column = tile.left / SUMS_PER_OUTPUT + box * BOX_COLS, row = top + slab * 64;
-          if (p.op.accumulate) tma_add(target, p.maps[tile.product].output, column, row);
-          else tma_store(target, p.maps[tile.product].output, column, row);
-          tma_store_commit();
-        }
+        store_box(p, tile, tile.left / SUMS_PER_OUTPUT + box * BOX_COLS, top + slab * 64, packed, staging, boxes);
       }
     }
   }
@@ -220,13 +242,13 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
       store_scales(output, top, output.codes.rows - top, column / SCALE_BLOCK, stage_quantised(target, values));
       fence_async_proxy();
       __syncwarp();
-      if (elect_one()) tma_store(target, p.maps[tile.product].output, column, top), tma_store_commit();
+      if (elect_one()) tma_store(target, p.maps[tile.product].output, int2{column, top}), tma_store_commit();
     }
   }
 
   DEVICE static void consume(const Params& p, const Loads& ring, int warp, u32 staging) {
     const int group = warp / 4, first_row = PINGPONG ? 0 : group * 64, lane = lane_index();
-    const int steps = ceil_div(p.op.inputs, BK), tiles = tile_count(p.op), stride = gridDim.x / CLUSTER;
+    const int steps = Layout::steps(p.op, BK), tiles = tile_count(p.op), stride = gridDim.x / CLUSTER;
     u32 boxes = 0;
     for (int turn = PINGPONG ? group : 0, index; (index = blockIdx.x / CLUSTER + turn * stride) < tiles;
          turn += SLABS) {

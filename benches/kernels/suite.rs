@@ -147,20 +147,23 @@ impl Suite {
     /// Decoding a picture of 1024 x 1024.
     pub fn vae(&self) -> Vec<Benchmark> {
         const ROWS: usize = 128 * 128;
-        let convolutions = [(96, 1024), (192, 512), (384, 256)].map(|(channels, side)| {
-            let case = |side| ConvolutionCase {
-                window: Window { size: [side; 2], resample: Resample::Same },
-                channels,
-                outputs: channels,
-                accumulate: false,
-            };
-            let (pixels, weights) = (side * side, Window::TAPS * channels * channels);
-            let bytes = 2 * weights + 2 * pixels * channels * self.activation;
-            let name = format!("vae_convolution/{channels}_{side}x{side}");
-            Benchmark::new(name, [side, 48].map(case), 2 * pixels * weights, bytes)
+        let same = [(96, 1024), (192, 512), (384, 256)].map(|(width, side)| (width, width, side, Resample::Same));
+        let doubling = [(192, 512), (384, 256)].map(|(width, side)| (width, width / 2, side, Resample::Double));
+        let convolutions = same.into_iter().chain(doubling).map(|(channels, outputs, side, resample)| {
+            let window = |side| Window { size: [side; 2], resample };
+            let case = |side| ConvolutionCase { window: window(side), channels, outputs, accumulate: false };
+            let (pixels, weights) = (window(side).output_size()[0].pow(2), Window::TAPS * channels * outputs);
+            let bytes = 2 * weights + (side * side * channels + pixels * outputs) * self.activation;
+            let family = if resample == Resample::Double { "vae_upsampling" } else { "vae_convolution" };
+            Benchmark::new(
+                format!("{family}/{channels}_{side}x{side}"),
+                [side, 48].map(case),
+                2 * pixels * weights,
+                bytes,
+            )
         });
         let attention = self.attention("vae_attention", 1, [1, VAE_HEAD_SIZE], [ROWS, 0]);
-        convolutions.into_iter().chain([attention]).collect()
+        convolutions.chain([attention]).collect()
     }
 
     pub fn rowwise(&self) -> Vec<Benchmark> {

@@ -11,13 +11,13 @@ DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%
 
 #define TMA_LOAD(rank) "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes"
 // With CLUSTER > 1 the box lands at `target` in every block of the cluster and counts on each block's `barrier`.
-template <int CLUSTER = 1> DEVICE void tma_load(u32 target, u32 barrier, const TensorMap& map, int x, int y) {
+template <int CLUSTER = 1> DEVICE void tma_load(u32 target, u32 barrier, const TensorMap& map, int2 at) {
   if constexpr (CLUSTER == 1)
-    asm volatile(TMA_LOAD(2) " [%0], [%2, {%3, %4}], [%1];" ::"r"(target), "r"(barrier), "l"(&map), "r"(x), "r"(y)
+    asm volatile(TMA_LOAD(2) " [%0], [%2, {%3, %4}], [%1];" ::"r"(target), "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y)
                  : "memory");
   else
     asm volatile(TMA_LOAD(2) ".multicast::cluster [%0], [%2, {%3, %4}], [%1], %5;" ::"r"(target), "r"(barrier),
-                 "l"(&map), "r"(x), "r"(y), "h"(uint16_t((1 << CLUSTER) - 1))
+                 "l"(&map), "r"(at.x), "r"(at.y), "h"(uint16_t((1 << CLUSTER) - 1))
                  : "memory");
 }
 template <int CLUSTER = 1> DEVICE void tma_load(u32 target, u32 barrier, const TensorMap& map, int4 at) {
@@ -30,9 +30,9 @@ template <int CLUSTER = 1> DEVICE void tma_load(u32 target, u32 barrier, const T
                  "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(uint16_t((1 << CLUSTER) - 1))
                  : "memory");
 }
-DEVICE void tma_store(u32 source, const TensorMap& map, int x, int y) {
+DEVICE void tma_store(u32 source, const TensorMap& map, int2 at) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];" ::"r"(source), "l"(&map),
-               "r"(x), "r"(y)
+               "r"(at.x), "r"(at.y)
                : "memory");
 }
 DEVICE void tma_store(u32 source, const TensorMap& map, int4 at) {
@@ -41,10 +41,16 @@ DEVICE void tma_store(u32 source, const TensorMap& map, int4 at) {
                : "memory");
 }
 // Adds in L2, so a residual is never loaded into an SM.
-DEVICE void tma_add(u32 source, const TensorMap& map, int x, int y) {
+DEVICE void tma_add(u32 source, const TensorMap& map, int2 at) {
   asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%1, {%2, %3}], [%0];" ::"r"(source),
-               "l"(&map), "r"(x), "r"(y)
+               "l"(&map), "r"(at.x), "r"(at.y)
                : "memory");
+}
+DEVICE void tma_add(u32 source, const TensorMap& map, int4 at) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(source),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      : "memory");
 }
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Until all but this thread's last PENDING groups have finished reading shared memory.

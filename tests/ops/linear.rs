@@ -94,6 +94,8 @@ fn convolution() -> Vec<ConvolutionCase> {
         ([18, 50], 192, 96),
         ([14, 18], 384, 384),
         ([130, 134], 8, 96),
+        ([3, 5], 72, 200),
+        ([9, 17], 64, 136),
     ];
     let resamples = [Resample::Same, Resample::Same, Resample::Halve, Resample::Double].into_iter().enumerate();
     let cases = resamples.flat_map(|(index, resample)| {
@@ -104,5 +106,7 @@ fn convolution() -> Vec<ConvolutionCase> {
             accumulate: index == 1,
         })
     });
-    cases.collect()
+    // On 132 SMs, some blocks of either wgmma tile take three turns.
+    let window = Window { size: [75, 100], resample: Resample::Double };
+    cases.chain([64, 104].map(|outputs| ConvolutionCase { window, channels: 64, outputs, accumulate: true })).collect()
 }

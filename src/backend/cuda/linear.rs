@@ -1,17 +1,21 @@
 //! Launches `kernels/linear_*.cu`.
 
+use std::rc::Rc;
+
 use anyhow::{Result, ensure};
 
 use super::Cuda;
+use super::convolution::Window;
 use super::launch::{Launch, Lookup, Matrix, optional};
+use super::modules::Kernel;
 use super::tensor_map::TensorMap;
 use super::tiles::{Choice, Problem, WgmmaTile};
-use crate::backend::ops::{self, Activation, Linear, Norm, NormKind, Resample};
+use crate::backend::ops::{self, Activation, Linear, Norm, NormKind};
 use crate::backend::{DType, ROW_ALIGNMENT};
 
 /// The bytes of a row in one pipeline stage, and the rows of one warp's store box.
-const STAGE_BYTES: u32 = 128;
-const STORE_ROWS: u32 = 16;
+pub(super) const STAGE_BYTES: u32 = 128;
+pub(super) const STORE_ROWS: u32 = 16;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -39,7 +43,7 @@ impl From<&ops::Product> for Product {
 }
 
 #[repr(C)]
-struct LinearParams {
+pub(super) struct LinearParams {
     products: [Product; 2],
     outputs: i32,
     inputs: i32,
@@ -72,47 +76,10 @@ struct StreamParams {
 }
 
 #[repr(C)]
-#[derive(Default)]
-struct Window {
-    channels: i32,
-    height: i32,
-    width: i32,
-    output_width: i32,
-    stride: i32,
-    padding: i32,
-    shift: i32,
-}
-
-impl Window {
-    fn new(window: ops::Window, channels: usize) -> Self {
-        let [channels, height, width, output_width] =
-            [channels, window.size[0], window.size[1], window.output_size()[1]].map(|size| size as i32);
-        let (stride, padding, shift) = match window.resample {
-            Resample::Same => (1, 1, 0),
-            Resample::Halve => (2, 0, 0),
-            Resample::Double => (1, 1, 1),
-        };
-        Self { channels, height, width, output_width, stride, padding, shift }
-    }
-}
-
-#[repr(C)]
-struct WgmmaParams {
-    maps: [[TensorMap; 3]; 2],
-    op: LinearParams,
-}
-
-/// The name of the wgmma epilogue that does this op's work, if there is one.
-fn wgmma_epilogue(op: &Linear) -> Option<&'static str> {
-    let gates = op.products.iter().filter(|product| product.gate.is_some()).count();
-    match (op.activation, op.products[0].output.dtype(), gates) {
-        (Activation::None, DType::Bf16, 0) => Some("plain"),
-        (Activation::None, DType::Bf16, _) if gates == op.products.len() => Some("gate"),
-        (Activation::GeluTanh, DType::Bf16, 0) => Some("gelu"),
-        (Activation::SwiGlu, DType::Bf16, 0) => Some("swiglu"),
-        (Activation::GeluTanh, DType::E4m3, 0) => Some("quantised_gelu"),
-        _ => None,
-    }
+pub(super) struct WgmmaParams {
+    /// The input, the weight and the output of each product.
+    pub maps: [[TensorMap; 3]; 2],
+    pub op: LinearParams,
 }
 
 /// Whether the product can apply the norm itself. Its blocks then read the norm's input while others write.
@@ -122,7 +89,30 @@ pub(super) fn takes_norm(op: &Linear, norm: &Norm) -> bool {
 }
 
 impl Cuda {
+    /// The name of the wgmma epilogue that does this op's work, if the card has one.
+    pub(super) fn wgmma_epilogue(&self, op: &Linear) -> Option<&'static str> {
+        // A TMA store would write on to the end of a row's last 16 bytes.
+        if !self.hopper || !op.products[0].output.cols().is_multiple_of(ROW_ALIGNMENT) {
+            return None;
+        }
+        let gates = op.products.iter().filter(|product| product.gate.is_some()).count();
+        match (op.activation, op.products[0].output.dtype(), gates) {
+            (Activation::None, DType::Bf16, 0) => Some("plain"),
+            (Activation::None, DType::Bf16, _) if gates == op.products.len() => Some("gate"),
+            (Activation::GeluTanh, DType::Bf16, 0) => Some("gelu"),
+            (Activation::SwiGlu, DType::Bf16, 0) => Some("swiglu"),
+            (Activation::GeluTanh, DType::E4m3, 0) => Some("quantised_gelu"),
+            _ => None,
+        }
+    }
+
     pub(super) fn linear(&self, op: &Linear) -> Result<Launch> {
+        if let Some(window) = op.window {
+            return self.convolution(op, window);
+        }
+        if op.streams_weights {
+            return self.stream_weights(op, None);
+        }
         let first = &op.products[0];
         let rows: Vec<usize> = op.products.iter().map(|product| product.output.rows()).collect();
         let problem = Problem {
@@ -133,17 +123,7 @@ impl Cuda {
             quantised_output: first.output.dtype() == DType::E4m3,
         };
         let params = LinearParams::from(op);
-        if op.window.is_some() {
-            let cols = if problem.outputs <= 32 { 32 } else { 64 };
-            let kernel = self.library.kernel("linear_mma", &format!("convolution_mma_128x{cols}"))?;
-            let grid = [kernel.row_tiles(rows[0]), kernel.col_tiles(problem.outputs), 1];
-            return Launch::new(kernel, grid, params);
-        }
-        if op.streams_weights {
-            return self.stream_weights(op, None);
-        }
-        // A TMA store would write on to the end of a row's last 16 bytes.
-        let epilogue = wgmma_epilogue(op).filter(|_| self.hopper && first.output.cols().is_multiple_of(ROW_ALIGNMENT));
+        let epilogue = self.wgmma_epilogue(op);
         ensure!(epilogue.is_some() || !problem.quantised_input, "no FP8 kernel of this card has such an epilogue");
         match problem.choose(epilogue.is_some(), self.multiprocessors) {
             Choice::Mma([tile_rows, tile_cols]) => {
@@ -200,7 +180,13 @@ impl Cuda {
                 TensorMap::tiled(&output, [STORE_ROWS, geometry.store_cols])?,
             ];
         }
-        let clusters = problem.tiles([geometry.tile_rows as usize * cluster, cols]).min(self.multiprocessors / cluster);
-        Launch::new(kernel, [clusters * cluster, 1, 1], WgmmaParams { maps, op: params })
+        let tiles = problem.tiles([geometry.tile_rows as usize * cluster, cols]);
+        self.launch_wgmma(kernel, tiles, WgmmaParams { maps, op: params })
+    }
+
+    /// As many clusters as the card holds share the `tiles`.
+    pub(super) fn launch_wgmma(&self, kernel: Rc<Kernel>, tiles: usize, params: WgmmaParams) -> Result<Launch> {
+        let cluster = kernel.geometry.cluster as usize;
+        Launch::new(kernel, [tiles.min(self.multiprocessors / cluster) * cluster, 1, 1], params)
     }
 }

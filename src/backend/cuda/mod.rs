@@ -5,6 +5,7 @@
 
 mod attention;
 mod availability;
+mod convolution;
 mod launch;
 mod linear;
 mod memory;

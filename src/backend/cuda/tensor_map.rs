@@ -21,6 +21,18 @@ impl TensorMap {
         Self::encode(tensor, &[tensor.cols(), tensor.rows()], &[tensor.stride()], &[box_cols, box_rows])
     }
 
+    /// For rows that are the pixels of a picture. A box takes one of every `cell` pixels along a line: see `Patches` in
+    /// `kernels/convolution_wgmma.cu`.
+    pub fn picture(
+        tensor: &Tensor,
+        [height, width]: [usize; 2],
+        cell: usize,
+        [lines, pixels, channels]: [u32; 3],
+    ) -> Result<Self> {
+        let strides = [1, cell, width].map(|pixels| pixels * tensor.stride());
+        Self::encode(tensor, &[tensor.cols(), cell, width / cell, height], &strides, &[channels, 1, pixels, lines])
+    }
+
     /// Boxes that can end after any row: see `ragged` in `kernels/ptx/tma.cuh`. Starting the map before the tensor
     /// would save an axis, but a load faults if the start of its map is not mapped memory.
     pub fn ragged(tensor: &Tensor, [box_rows, box_cols]: [u32; 2]) -> Result<Self> {
