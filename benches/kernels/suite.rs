@@ -163,7 +163,13 @@ impl Suite {
             )
         });
         let attention = self.attention("vae_attention", 1, [1, VAE_HEAD_SIZE], [ROWS, 0]);
-        convolutions.chain([attention]).collect()
+        let norms = same.map(|(width, _, side, _)| {
+            let (kind, scale) = (NormKind::Rms, Vectors::One);
+            let case = |rows| NormCase { kind, shape: [rows, width], scale, shift: None, mean: 0.0, silu: true };
+            let bytes = 2 * side * side * width * self.activation;
+            Benchmark::new(format!("vae_norm/{width}_{side}x{side}"), [side * side, 300].map(case), 0, bytes)
+        });
+        convolutions.chain(norms).chain([attention]).collect()
     }
 
     pub fn rowwise(&self) -> Vec<Benchmark> {

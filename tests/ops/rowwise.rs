@@ -10,7 +10,7 @@ fn norm() -> Vec<NormCase> {
         [(1, One, None, 0.0), (37, One, Some(One), 64.0), (130, Indexed, Some(Indexed), 0.5), (6, Indexed, None, 0.0)];
     let mut cases = Vec::new();
     for kind in [NormKind::Layer, NormKind::Rms] {
-        for width in [8, 64, 128, 384, 1152, 3072, 4608, 5120] {
+        for width in [8, 64, 96, 128, 192, 264, 384, 1152, 3072, 4608, 5120] {
             cases.extend(variants.map(|(rows, scale, shift, mean)| NormCase {
                 kind,
                 shape: [rows, width],

@@ -4,10 +4,13 @@ use anyhow::{Context, Result};
 
 use super::Cuda;
 use super::launch::{Launch, Lookup, Matrix, QuantisedRows, optional, output_suffix};
+use crate::backend::DType;
 use crate::backend::ops::{Argmax, Gather, Norm, NormKind, Pairing, Quantise, Rotate, Rotations};
 
 /// The widest row of each norm kernel.
 const NORM_WIDTHS: [usize; 4] = [128, 512, 3072, 8192];
+/// These have a kernel of their own, which cannot quantise.
+const VAE_WIDTHS: [usize; 3] = [96, 192, 384];
 
 #[repr(C)]
 struct NormParams {
@@ -89,7 +92,9 @@ struct ArgmaxParams {
 impl Cuda {
     pub(super) fn norm(&self, op: &Norm) -> Result<Launch> {
         let width = op.input.cols();
-        let capacity = NORM_WIDTHS.into_iter().find(|&capacity| capacity >= width).context("the rows are too wide")?;
+        let exact = (VAE_WIDTHS.contains(&width) && op.output.dtype() != DType::E4m3).then_some(width);
+        let capacity =
+            exact.or(NORM_WIDTHS.into_iter().find(|&capacity| capacity >= width)).context("the rows are too wide")?;
         let kernel = self.library.kernel("norm", &format!("norm_{capacity}{}", output_suffix(&op.output)))?;
         let params = NormParams {
             input: (&op.input).into(),
