@@ -4,7 +4,7 @@
 
 // A patch is of the input. When the picture is doubled it has four tiles, one for each output pixel of a 2 x 2 cell.
 // The axes of a map are channel, column within a cell, cell, and row.
-struct Patches {
+struct Patches : Matrices {
   static constexpr int WIDTH = 16, HEIGHT = TILE_ROWS / WIDTH;  // a warp's 16 rows are one line of it
 
   struct Place {

@@ -25,7 +25,8 @@ struct Geometry {
   int tile_rows = 1, tile_cols = 1;  // one block's share of the work, in its op's own units
   int shared_bytes = 0;
   int cluster = 1;
-  int store_cols = 0;  // of a TMA store box
+  int store_cols = 0;   // of a TMA store box
+  int weight_rows = 0;  // of a TMA box of weights
 };
 
 DEVICE u32 shared_base() {

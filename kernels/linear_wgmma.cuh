@@ -6,15 +6,17 @@
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "quantise.cuh"
+#include "rope.cuh"
 
 struct WgmmaParams {
   struct {
     TensorMap input, weight, output;
   } maps[2];
   LinearParams op;
+  RotateParams rotate;  // of a QKV product
 };
 
-enum Finish { PLAIN, GELU, GATED_UNIT, ROW_GATE, QUANTISED_GELU };
+enum Finish { PLAIN, GELU, GATED_UNIT, ROW_GATE, QUANTISED_GELU, ROTATED };
 
 constexpr int TILE_ROWS = 128;
 
@@ -24,6 +26,8 @@ struct Tile {
 
 // A layout says where a tile's operands and results lie. This one is for plain matrices.
 struct Matrices {
+  static constexpr int RUN = 256;  // a tile's outputs are neighbours in runs of this many
+  DEVICE static int output(const LinearParams&, int left, int tile_column) { return left + tile_column; }
   DEVICE static int rows(const LinearParams& op, int product) { return op.products[product].input.rows; }
   DEVICE static int steps(const LinearParams& op, int depth) { return ceil_div(op.inputs, depth); }
   // Calls `load(the input's box, the weights' column)` for each step of `depth` inputs.
@@ -52,8 +56,9 @@ struct LinearWgmma {
   static constexpr int BOX_BYTES = 16 * BOX_COLS * 2, STAGING_BYTES = 8 * 2 * BOX_BYTES, STAGE_BYTES = (BM + BN) * 128;
   using Loads = Ring<(MAX_SHARED_BYTES - STAGING_BYTES - 256) / STAGE_BYTES, STAGE_BYTES, CLUSTER>;
   static constexpr int STORE_COLS = FINISH == QUANTISED_GELU ? SCALE_BLOCK : BOX_COLS;
-  static constexpr Geometry GEOMETRY{384,     BM,        BN, Loads::DATA_BYTES + STAGING_BYTES + Loads::BARRIER_BYTES,
-                                     CLUSTER, STORE_COLS};
+  static constexpr int WEIGHT_ROWS = BN / CLUSTER < Layout::RUN ? BN / CLUSTER : Layout::RUN;
+  static constexpr int SHARED_BYTES = Loads::DATA_BYTES + STAGING_BYTES + Loads::BARRIER_BYTES;
+  static constexpr Geometry GEOMETRY{384, BM, BN, SHARED_BYTES, CLUSTER, STORE_COLS, WEIGHT_ROWS};
   using Sums = float[SLABS][BN / 2];
 
   DEVICE static int row_tiles(const LinearParams& op, int product) {
@@ -80,8 +85,10 @@ struct LinearWgmma {
       Layout::for_each_step(p.op, tile, BK, [&](auto input_box, int column) {
         ring.acquire(load);
         tma_load(ring.slot(load), ring.full(load), p.maps[tile.product].input, input_box);
-        tma_load<CLUSTER>(ring.slot(load) + (BM + share) * 128, ring.full(load), p.maps[tile.product].weight,
-                          int2{column, tile.left + share});
+#pragma unroll
+        for (int row = 0; row < BN / CLUSTER; row += WEIGHT_ROWS)
+          tma_load<CLUSTER>(ring.slot(load) + (BM + share + row) * 128, ring.full(load), p.maps[tile.product].weight,
+                            int2{column, Layout::output(p.op, tile.left, share + row)});
         ++load;
       });
     }
@@ -143,11 +150,10 @@ struct LinearWgmma {
     }
   }
 
-  // Reads the lane's two columns of the tile's group of eight number `group`.
+  // Reads the lane's two columns of the group of eight number `group`, counted from `left`.
   struct Pairs {
     int left, lane, last;
-    DEVICE Pairs(const LinearParams& op, const Tile& tile)
-        : left(tile.left), lane(lane_index()), last((op.outputs - 1) & ~1) {}
+    DEVICE Pairs(const LinearParams& op, int left) : left(left), lane(lane_index()), last((op.outputs - 1) & ~1) {}
     DEVICE float2 operator()(const float* vector, int group) const {
       return *reinterpret_cast<const float2*>(vector + min(left + 8 * group + lane % 4 * 2, last));
     }
@@ -188,7 +194,7 @@ struct LinearWgmma {
   DEVICE static void finish(const Params& p, const Tile& tile, int top, const Sums& sums,
                             const int (&gate_rows)[2 * SLABS], u32 staging, u32& boxes) {
     const Product& product = p.op.products[tile.product];
-    const Pairs pair_of(p.op, tile);
+    const Pairs pair_of(p.op, tile.left);
 #pragma unroll
     for (int box = 0; box < OUT_COLS / BOX_COLS; ++box) {
       constexpr int GROUPS = BOX_COLS / 8 * SUMS_PER_OUTPUT;
@@ -223,7 +229,7 @@ struct LinearWgmma {
                                       u32& boxes) {
     static_assert(BN % SCALE_BLOCK == 0 && BOX_BYTES == 16 * SCALE_BLOCK);
     const Product& product = p.op.products[tile.product];
-    const Pairs pair_of(p.op, tile);
+    const Pairs pair_of(p.op, tile.left);
     const QuantisedRows output{product.output.as<e4m3>(), p.op.outputs};
 #pragma unroll
     for (int left = 0; left < BN; left += SCALE_BLOCK) {
@@ -256,7 +262,7 @@ struct LinearWgmma {
       const Product& product = p.op.products[tile.product];
       const int top = tile.top + first_row + warp % 4 * 16;
       // The epilogue's vectors come to L1 while the products run.
-      const int ahead = min(tile.left + 8 * lane, p.op.outputs - 1);
+      const int ahead = min(Layout::output(p.op, tile.left, 8 * lane), p.op.outputs - 1);
       if (product.bias) prefetch_l1(product.bias.data + ahead);
       if (FP8) prefetch_l1(product.scale.data + ahead);
       int gate_rows[2 * SLABS] = {};
@@ -267,6 +273,7 @@ struct LinearWgmma {
             gate_rows[i] = *product.gate.index[min(top + i / 2 * 64 + i % 2 * 8 + lane / 4, product.input.rows - 1)];
         prefetch_l1(product.gate.table[gate_rows[0]] + ahead);
       }
+      if constexpr (FINISH == ROTATED) Layout::prefetch_norm(p, tile, top);
 
       Sums sums;
       if constexpr (FP8) {
@@ -282,6 +289,7 @@ struct LinearWgmma {
         if (product.scale) scale_columns(p.op, product, tile.left, sums);
       }
       if constexpr (FINISH == QUANTISED_GELU) finish_quantised(p, tile, top, sums, staging, boxes);
+      else if constexpr (FINISH == ROTATED) Layout::template finish<LinearWgmma>(p, tile, top, sums, staging, boxes);
       else finish(p, tile, top, sums, gate_rows, staging, boxes);
     }
     tma_store_wait<0>();  // shared memory must outlive the stores that read it
@@ -290,9 +298,9 @@ struct LinearWgmma {
   DEVICE static void scale_columns(const LinearParams& op, const Product& product, int left, Sums& sums) {
 #pragma unroll
     for (int i = 0; i < BN / 2; ++i) {
-      const float scale =
-          *(const volatile float*)(product.scale.data +
-                                   min(left + i / 4 * 8 + lane_index() % 4 * 2 + i % 2, op.outputs - 1));
+      const float scale = *(const volatile float*)(product.scale.data + min(Layout::output(op, left, i / 4 * 8) +
+                                                                                lane_index() % 4 * 2 + i % 2,
+                                                                            op.outputs - 1));
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) sums[slab][i] *= scale;
     }

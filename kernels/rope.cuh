@@ -11,9 +11,10 @@ struct RotateParams {
   float epsilon;
 };
 
+// The products are fused by hand, so that every kernel rounds alike.
 DEVICE void turn(float& x, float& y, float cos, float sin) {
   const float old = x;
-  x = old * cos - y * sin, y = old * sin + y * cos;
+  x = fmaf(old, cos, -y * sin), y = fmaf(old, sin, y * cos);
 }
 
 // One lane's four pairs of a head that LANES lanes share. A lane beyond the head reads the first lane's.

@@ -7,7 +7,7 @@ use specflow::backend::ops::{Activation, Direction, Heads, NormKind, Pairing, Re
 use crate::benchmark::Benchmark;
 use crate::cases::attention::{AttentionCase, PagedCase};
 use crate::cases::fp8::{Fp8Case, Inputs};
-use crate::cases::fused::{DecodeCase, NormedCase};
+use crate::cases::fused::{DecodeCase, NormedCase, RotatedCase};
 use crate::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
 use crate::cases::rope::{RotateCase, RotationsCase, Stored};
 use crate::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
@@ -16,6 +16,7 @@ use crate::cases::{Case, Vectors};
 use crate::cublaslt::Gemm;
 
 const QWEN_8B_HEADS: Heads = Heads { query: 32, kv: 8, size: 128 };
+const MMDIT_HEADS: Heads = Heads { query: 24, kv: 24, size: 128 };
 /// Guidance runs a sequence with the condition and one without.
 const BRANCHES: usize = 2;
 /// Leaves out nano's products, whose time is mostly their launch.
@@ -23,6 +24,15 @@ const FEWEST_PEER_INPUTS: usize = 1024;
 
 /// Outputs, inputs and epilogue.
 type Layer = (usize, usize, Epilogue);
+
+fn timed_and_checked(rows: &[usize], (outputs, inputs, epilogue): Layer) -> [LinearCase; 2] {
+    let few = rows.iter().map(|&rows| rows.min(384)).collect();
+    [rows.to_vec(), few].map(|rows| LinearCase { rows, outputs, inputs, epilogue })
+}
+
+fn in_fp8(linear: LinearCase) -> Fp8Case {
+    Fp8Case { linear, inputs: Inputs::Centred }
+}
 
 /// Lists benchmarks for a device whose activations have this many bytes.
 pub struct Suite {
@@ -60,21 +70,21 @@ impl Suite {
         quantization: Quantization,
         family: &str,
         rows: &[usize],
-        (outputs, inputs, epilogue): Layer,
+        layer @ (outputs, inputs, epilogue): Layer,
     ) -> Benchmark {
-        let case = LinearCase { rows: rows.to_vec(), outputs, inputs, epilogue };
-        let checked = LinearCase { rows: rows.iter().map(|&rows| rows.min(384)).collect(), ..case.clone() };
+        let cases = timed_and_checked(rows, layer);
         let all_rows: usize = rows.iter().sum();
-        let output_bytes = self.activation * all_rows * case.output_width() * if epilogue.accumulate { 2 } else { 1 };
+        let output_bytes =
+            self.activation * all_rows * cases[0].output_width() * if epilogue.accumulate { 2 } else { 1 };
         let (weights, flops) = (rows.len() * outputs * inputs, 2 * all_rows * outputs * inputs);
         let name = format!("{family}/m{}_n{outputs}_k{inputs}", rows[0]);
         if quantization == Quantization::Fp8 {
             let row_bytes = if epilogue.streams_weights { self.activation * inputs } else { quantised_cols(inputs) };
-            let cases = [case, checked].map(|linear| Fp8Case { linear, inputs: Inputs::Centred });
+            let cases = cases.map(in_fp8);
             return Benchmark::new(format!("fp8_{name}"), cases, flops, weights + all_rows * row_bytes + output_bytes);
         }
         let bytes = 2 * weights + self.activation * all_rows * inputs + output_bytes;
-        let mut benchmark = Benchmark::new(name, [case, checked], flops, bytes);
+        let mut benchmark = Benchmark::new(name, cases, flops, bytes);
         benchmark.peer = (inputs >= FEWEST_PEER_INPUTS).then_some(Gemm { rows: all_rows, outputs, inputs });
         benchmark
     }
@@ -83,6 +93,18 @@ impl Suite {
         let Benchmark { name, flops, bytes, .. } = self.linear(quantization, "normed_linear", &[1], layer);
         let case = NormedCase { linear: LinearCase { rows: vec![1], outputs, inputs, epilogue }, quantization };
         Benchmark::new(name, [case.clone(), case], flops, bytes + 4 * inputs)
+    }
+
+    fn rotated_linear(&self, quantization: Quantization, rows: [usize; 2], layer: Layer) -> Benchmark {
+        fn rotated<C>(linear: C) -> RotatedCase<C> {
+            RotatedCase { linear, heads: MMDIT_HEADS, pairing: Pairing::Adjacent, norm: Vectors::Indexed }
+        }
+        let Benchmark { name, flops, bytes, .. } = self.linear(quantization, "rotated_linear", &rows, layer);
+        let (cases, bytes) = (timed_and_checked(&rows, layer), bytes + 4 * MMDIT_HEADS.size * (rows[0] + rows[1]));
+        match quantization {
+            Quantization::None => Benchmark::new(name, cases.map(rotated), flops, bytes),
+            Quantization::Fp8 => Benchmark::new(name, cases.map(in_fp8).map(rotated), flops, bytes),
+        }
     }
 
     pub fn linears(&self, quantization: Quantization) -> Vec<Benchmark> {
@@ -104,7 +126,15 @@ impl Suite {
             .map(|rows| block(128).map(|layer| self.linear(quantization, "nano_linear", &[rows, 16], layer)));
         let decode = decoder.map(|layer| self.linear(quantization, "decode_linear", &[1], layer));
         let normed = [decoder[0], decoder[2]].map(|layer| self.normed_linear(quantization, layer));
-        mmdit.into_iter().chain([decode]).flatten().chain(normed).chain(nano.into_iter().flatten()).collect()
+        let rotated = [512, 2048, 8192].map(|rows| self.rotated_linear(quantization, [rows, 512], block(3072)[0]));
+        mmdit
+            .into_iter()
+            .flatten()
+            .chain(rotated)
+            .chain(decode)
+            .chain(normed)
+            .chain(nano.into_iter().flatten())
+            .collect()
     }
 
     fn attention(&self, family: &str, count: usize, [heads, size]: [usize; 2], [text, image]: [usize; 2]) -> Benchmark {
@@ -184,7 +214,7 @@ impl Suite {
         ) -> Benchmark {
             Benchmark::new(format!("{name}_rows{rows}"), [rows, rows.min(300)].map(case), 0, rows * row_bytes)
         }
-        let (mmdit, decoder) = (Heads { query: 24, kv: 24, size: 128 }, QWEN_8B_HEADS);
+        let (mmdit, decoder) = (MMDIT_HEADS, QWEN_8B_HEADS);
         let (one, indexed) = (Some(Vectors::One), Some(Vectors::Indexed));
         vec![
             streaming("rotate/in_place", ROWS, 4 * WIDTH * self.activation + 4 * mmdit.size, |rows| RotateCase {

@@ -72,6 +72,11 @@ fn linked(pair: &Fused) -> Result<()> {
             ensure!(linear.products.len() == 1, "a norm feeds one product");
             same(&norm.output, &linear.products[0].input)
         }
+        Fused::LinearRotate(Linear { products, .. }, Rotate { qkv, .. }) => {
+            let split = if products.len() == 1 { qkv.rows() } else { products[0].output.rows().min(qkv.rows()) };
+            let mut shares = products.iter().zip([0..split, split..qkv.rows()]);
+            shares.try_for_each(|(product, rows)| same(&product.output, &qkv.slice_rows(rows)))
+        }
         Fused::RotateAttention(rotate, attention) => {
             ensure!(attention.most_queries == 1 && attention.heads == rotate.heads, "they must decode the same heads");
             same(&rotate.append.as_ref().context("the keys must be appended")?.cache, &attention.cache)?;

@@ -49,6 +49,7 @@ fn spectral(
 fn fused(pair: &Fused, device: &Device) -> Result<OpCost> {
     let (larger, added) = match pair.clone() {
         Fused::NormLinear(norm, linear) => (Op::Linear(linear), bytes(&norm.scale.table)),
+        Fused::LinearRotate(linear, rotate) => (Op::Linear(linear), bytes(&rotate.rotations)),
         Fused::RotateAttention(Rotate { qkv, heads, rotations, .. }, attention) => {
             let appended = qkv.slice_cols(heads.query_width()..heads.width());
             (Op::PagedAttention(attention), bytes(&appended) + bytes(&rotations))

@@ -240,6 +240,7 @@ impl Mmdit {
                 rotations,
                 append: None,
             }));
+            graph.fuse()?;
             graph.push(Op::Attention(Attention { qkv: qkv.clone(), heads, sequences, longest, output: mixed.clone() }));
             let mixed = graph.convert_for(&halves[0].out, mixed)?;
             if layer + 1 == self.blocks.len() {

@@ -1,17 +1,20 @@
 //! Products that take in a neighbouring op. Decoding's attention is with the other kinds.
 
-use specflow::backend::ops::{Activation, Fused, Op};
+use specflow::backend::ops::{Activation, Fused, Heads, Op, Pairing};
 use specflow::backend::{Device, Quantization};
 
-use crate::cases::Case;
-use crate::cases::fused::NormedCase;
+use crate::cases::fp8::{Fp8Case, Inputs};
+use crate::cases::fused::{NormedCase, RotatedCase};
 use crate::cases::linear::{Epilogue, LinearCase};
 use crate::cases::stage::{Purpose, Stage};
+use crate::cases::{Case, Vectors};
 use crate::check_all;
 use crate::support::in_fp8;
 
 on_every_device!(normed => |device| super::in_each_precision(device, super::check_normed));
 on_every_device!(normed_rows_stand_alone => |device| super::in_each_precision(device, super::check_normed_rows));
+on_every_device!(cases: rotated);
+on_every_device!(fp8: rotated_in_fp8);
 
 fn in_each_precision(device: &Device, test: fn(&Device)) {
     test(device);
@@ -56,4 +59,33 @@ fn check_normed_rows(device: &Device) {
         device.read_floats(&linear.products[0].output.slice_rows(KEPT..KEPT + 1)).unwrap()
     });
     assert!(alone == among_few && alone == among_many);
+}
+
+fn rotated() -> Vec<RotatedCase<LinearCase>> {
+    let case = |rows: &[usize], heads: Heads, inputs, epilogue, pairing, norm| {
+        let linear = LinearCase { rows: rows.to_vec(), outputs: heads.width(), inputs, epilogue };
+        RotatedCase { linear, heads, pairing, norm }
+    };
+    let heads = |count, size| Heads { query: count, kv: count, size };
+    let (biased, adjacent, indexed) = (Epilogue::biased(Activation::None), Pairing::Adjacent, Vectors::Indexed);
+    vec![
+        case(&[1], heads(1, 128), 16, Epilogue::default(), adjacent, Vectors::One),
+        case(&[130, 7], heads(3, 128), 592, Epilogue { scale: true, ..biased }, adjacent, indexed),
+        // On 132 SMs these get a tile each, and some blocks take three turns.
+        case(&[300, 17], heads(34, 128), 144, biased, adjacent, indexed),
+        case(&[1000, 250], heads(14, 128), 144, biased, adjacent, indexed),
+        // No kernel fuses these.
+        case(&[70, 16], heads(4, 32), 128, biased, adjacent, indexed),
+        case(&[70], heads(2, 128), 272, biased, Pairing::Halves, indexed),
+        case(&[70], Heads { kv: 1, ..heads(4, 128) }, 272, biased, adjacent, indexed),
+    ]
+}
+
+fn rotated_in_fp8(device: &Device) {
+    let quantised = |RotatedCase { linear, heads, pairing, norm }: RotatedCase<LinearCase>| {
+        // The weights bring their own scales.
+        let linear = LinearCase { epilogue: Epilogue { scale: false, ..linear.epilogue }, ..linear };
+        RotatedCase { linear: Fp8Case { linear, inputs: Inputs::Centred }, heads, pairing, norm }
+    };
+    check_all(device, &rotated().into_iter().map(quantised).collect::<Vec<_>>());
 }

@@ -4,8 +4,9 @@ use anyhow::Result;
 
 use super::Cuda;
 use super::launch::Launch;
-use super::linear::{LinearParams, STAGE_BYTES, STORE_ROWS, WgmmaParams};
+use super::linear::LinearParams;
 use super::tensor_map::TensorMap;
+use super::wgmma::{STAGE_BYTES, STORE_ROWS, WgmmaParams};
 use crate::backend::ops::{self, Linear, Product, Resample};
 
 /// With fewer channels or outputs than this, a wgmma tile would be mostly padding.
@@ -59,11 +60,15 @@ impl Cuda {
             ([geometry.tile_rows / STORE_ROWS, STORE_ROWS], if window.resample == Resample::Double { 2 } else { 1 });
         let maps = [
             TensorMap::picture(input, window.size, 1, [patch[0], patch[1], channels])?,
-            TensorMap::tiled(&weight.packed, [geometry.tile_cols / geometry.cluster, channels])?,
+            TensorMap::tiled(&weight.packed, [geometry.weight_rows, channels])?,
             TensorMap::picture(output, window.output_size(), cell, [1, patch[1], geometry.store_cols])?,
         ];
         let patches = window.size[0].div_ceil(patch[0] as usize) * window.size[1].div_ceil(patch[1] as usize);
         let tiles = (patches * cell * cell).div_ceil(geometry.cluster as usize) * kernel.col_tiles(weight.outputs);
-        self.launch_wgmma(kernel, tiles, WgmmaParams { maps: [maps, Default::default()], op: op.into() })
+        self.launch_wgmma(
+            kernel,
+            tiles,
+            WgmmaParams { maps: [maps, Default::default()], op: op.into(), rotate: Default::default() },
+        )
     }
 }

@@ -1,21 +1,13 @@
-//! Launches `kernels/linear_*.cu`.
-
-use std::rc::Rc;
+//! Sends a linear to its kernel, and launches those of `kernels/linear_{stream,mma}.cu`.
 
 use anyhow::{Result, ensure};
 
 use super::Cuda;
 use super::convolution::Window;
 use super::launch::{Launch, Lookup, Matrix, optional};
-use super::modules::Kernel;
-use super::tensor_map::TensorMap;
-use super::tiles::{Choice, Problem, WgmmaTile};
-use crate::backend::ops::{self, Activation, Linear, Norm, NormKind};
-use crate::backend::{DType, ROW_ALIGNMENT};
-
-/// The bytes of a row in one pipeline stage, and the rows of one warp's store box.
-pub(super) const STAGE_BYTES: u32 = 128;
-pub(super) const STORE_ROWS: u32 = 16;
+use super::tiles::{Choice, Problem};
+use crate::backend::DType;
+use crate::backend::ops::{self, Linear, Norm, NormKind};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -75,13 +67,6 @@ struct StreamParams {
     epsilon: f32,
 }
 
-#[repr(C)]
-pub(super) struct WgmmaParams {
-    /// The input, the weight and the output of each product.
-    pub maps: [[TensorMap; 3]; 2],
-    pub op: LinearParams,
-}
-
 /// Whether the product can apply the norm itself. Its blocks then read the norm's input while others write.
 pub(super) fn takes_norm(op: &Linear, norm: &Norm) -> bool {
     let plain = norm.kind == NormKind::Rms && norm.scale.index.is_none() && norm.shift.is_none() && !norm.silu;
@@ -89,23 +74,6 @@ pub(super) fn takes_norm(op: &Linear, norm: &Norm) -> bool {
 }
 
 impl Cuda {
-    /// The name of the wgmma epilogue that does this op's work, if the card has one.
-    pub(super) fn wgmma_epilogue(&self, op: &Linear) -> Option<&'static str> {
-        // A TMA store would write on to the end of a row's last 16 bytes.
-        if !self.hopper || !op.products[0].output.cols().is_multiple_of(ROW_ALIGNMENT) {
-            return None;
-        }
-        let gates = op.products.iter().filter(|product| product.gate.is_some()).count();
-        match (op.activation, op.products[0].output.dtype(), gates) {
-            (Activation::None, DType::Bf16, 0) => Some("plain"),
-            (Activation::None, DType::Bf16, _) if gates == op.products.len() => Some("gate"),
-            (Activation::GeluTanh, DType::Bf16, 0) => Some("gelu"),
-            (Activation::SwiGlu, DType::Bf16, 0) => Some("swiglu"),
-            (Activation::GeluTanh, DType::E4m3, 0) => Some("quantised_gelu"),
-            _ => None,
-        }
-    }
-
     pub(super) fn linear(&self, op: &Linear) -> Result<Launch> {
         if let Some(window) = op.window {
             return self.convolution(op, window);
@@ -113,26 +81,19 @@ impl Cuda {
         if op.streams_weights {
             return self.stream_weights(op, None);
         }
-        let first = &op.products[0];
-        let rows: Vec<usize> = op.products.iter().map(|product| product.output.rows()).collect();
-        let problem = Problem {
-            rows: &rows,
-            outputs: first.weight.outputs,
-            inputs: first.weight.inputs,
-            quantised_input: first.input.dtype() == DType::E4m3,
-            quantised_output: first.output.dtype() == DType::E4m3,
-        };
-        let params = LinearParams::from(op);
-        let epilogue = self.wgmma_epilogue(op);
+        let (problem, epilogue) = (Problem::from(op), self.wgmma_epilogue(op));
         ensure!(epilogue.is_some() || !problem.quantised_input, "no FP8 kernel of this card has such an epilogue");
         match problem.choose(epilogue.is_some(), self.multiprocessors) {
             Choice::Mma([tile_rows, tile_cols]) => {
                 let kernel = self.library.kernel("linear_mma", &format!("linear_mma_{tile_rows}x{tile_cols}"))?;
-                let grid =
-                    [rows.iter().map(|&rows| kernel.row_tiles(rows)).sum(), kernel.col_tiles(problem.outputs), 1];
-                Launch::new(kernel, grid, params)
+                let grid = [
+                    problem.rows.iter().map(|&rows| kernel.row_tiles(rows)).sum(),
+                    kernel.col_tiles(problem.outputs),
+                    1,
+                ];
+                Launch::new(kernel, grid, LinearParams::from(op))
             }
-            Choice::Wgmma(tile) => self.wgmma(op, &problem, tile, epilogue.unwrap_or_default(), params),
+            Choice::Wgmma(tile) => self.linear_wgmma(op, tile, epilogue.unwrap_or_default()),
         }
     }
 
@@ -155,38 +116,5 @@ impl Cuda {
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
         };
         Launch::new(kernel, grid, params)
-    }
-
-    fn wgmma(
-        &self,
-        op: &Linear,
-        problem: &Problem,
-        tile: WgmmaTile,
-        epilogue: &str,
-        params: LinearParams,
-    ) -> Result<Launch> {
-        let WgmmaTile { cols, cluster, .. } = tile;
-        let module = if problem.quantised_input { "linear_fp8_wgmma" } else { "linear_wgmma" };
-        let kernel = self.library.kernel(module, &format!("{module}_{cols}x{cluster}_{epilogue}"))?;
-        let (geometry, stage_inputs) = (kernel.geometry, STAGE_BYTES / op.products[0].input.dtype().bytes() as u32);
-        let mut maps = [[TensorMap::default(); 3]; 2];
-        for (maps, product) in maps.iter_mut().zip(&op.products).filter(|(_, product)| product.input.rows() > 0) {
-            // The maps end before the scales of quantised rows.
-            let input = product.input.slice_cols(0..problem.inputs);
-            let output = product.output.slice_cols(0..problem.outputs.min(product.output.cols()));
-            *maps = [
-                TensorMap::tiled(&input, [geometry.tile_rows, stage_inputs])?,
-                TensorMap::tiled(&product.weight.packed, [geometry.tile_cols / geometry.cluster, stage_inputs])?,
-                TensorMap::tiled(&output, [STORE_ROWS, geometry.store_cols])?,
-            ];
-        }
-        let tiles = problem.tiles([geometry.tile_rows as usize * cluster, cols]);
-        self.launch_wgmma(kernel, tiles, WgmmaParams { maps, op: params })
-    }
-
-    /// As many clusters as the card holds share the `tiles`.
-    pub(super) fn launch_wgmma(&self, kernel: Rc<Kernel>, tiles: usize, params: WgmmaParams) -> Result<Launch> {
-        let cluster = kernel.geometry.cluster as usize;
-        Launch::new(kernel, [tiles.min(self.multiprocessors / cluster) * cluster, 1, 1], params)
     }
 }

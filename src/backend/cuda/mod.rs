@@ -15,6 +15,7 @@ mod rowwise;
 mod spectral;
 mod tensor_map;
 mod tiles;
+mod wgmma;
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -85,6 +86,7 @@ impl Cuda {
             Op::EulerStep(op) => self.euler_step(op),
             Op::Fused(pair) => match &**pair {
                 Fused::NormLinear(norm, linear) => self.normed_linear(norm, linear),
+                Fused::LinearRotate(linear, rotate) => self.rotated_linear(linear, rotate),
                 Fused::RotateAttention(rotate, attention) => {
                     self.decode_attention(rotate, attention, &mut split_scratch)
                 }
@@ -154,6 +156,7 @@ impl Backend for Cuda {
     fn fuses(&self, pair: &Fused) -> bool {
         match pair {
             Fused::NormLinear(norm, linear) => linear::takes_norm(linear, norm),
+            Fused::LinearRotate(linear, rotate) => self.takes_rotation(linear, rotate),
             Fused::RotateAttention(..) => true,
         }
     }

@@ -35,6 +35,7 @@ pub(super) struct Geometry {
     pub shared_bytes: u32,
     pub cluster: u32,
     pub store_cols: u32,
+    pub weight_rows: u32,
 }
 
 pub(super) struct Kernel {
@@ -67,7 +68,7 @@ impl Library {
         Self { stream: stream.clone(), modules: RefCell::default(), kernels: RefCell::default() }
     }
 
-    pub fn kernel(&self, module: &'static str, name: &str) -> Result<Rc<Kernel>> {
+    pub fn kernel(&self, module: &str, name: &str) -> Result<Rc<Kernel>> {
         if let Some(kernel) = self.kernels.borrow().get(name) {
             return Ok(kernel.clone());
         }
@@ -76,12 +77,11 @@ impl Library {
         Ok(kernel)
     }
 
-    fn load(&self, module: &'static str, name: &str) -> Result<Kernel> {
-        let module = match self.modules.borrow_mut().entry(module) {
+    fn load(&self, module: &str, name: &str) -> Result<Kernel> {
+        let embedded = MODULES.iter().find(|embedded| embedded.name == module).context("it is not in this build")?;
+        let module = match self.modules.borrow_mut().entry(embedded.name) {
             Entry::Occupied(loaded) => loaded.get().clone(),
             Entry::Vacant(slot) => {
-                let embedded =
-                    MODULES.iter().find(|embedded| embedded.name == module).context("it is not in this build")?;
                 slot.insert(self.stream.context().load_module(Ptx::from_binary(embedded.fatbin.to_vec()))?).clone()
             }
         };

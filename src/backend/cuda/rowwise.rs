@@ -51,6 +51,7 @@ struct RotationsParams {
 }
 
 #[repr(C)]
+#[derive(Default)]
 pub(super) struct RotateParams {
     qkv: Matrix,
     cache: Matrix,

@@ -1,6 +1,8 @@
 //! Which kernel and tile a linear gets, unless it streams its weights. This is plain arithmetic, and needs no GPU.
 
+use crate::backend::DType;
 use crate::backend::fp8::SCALE_BLOCK;
+use crate::backend::ops::Linear;
 
 /// Below this many inputs or outputs, wgmma's set-up costs more than it saves.
 const WGMMA_WIDTH: usize = 256;
@@ -31,31 +33,56 @@ pub(super) enum Choice {
 }
 
 #[derive(Default)]
-pub(super) struct Problem<'a> {
+pub(super) struct Problem {
     /// Of each product.
-    pub rows: &'a [usize],
+    pub rows: Vec<usize>,
     pub outputs: usize,
     pub inputs: usize,
     pub quantised_input: bool,
     pub quantised_output: bool,
 }
 
-impl Problem<'_> {
-    pub fn tiles(&self, [rows, cols]: [usize; 2]) -> usize {
+impl From<&Linear> for Problem {
+    fn from(op: &Linear) -> Self {
+        let first = &op.products[0];
+        Self {
+            rows: op.products.iter().map(|product| product.output.rows()).collect(),
+            outputs: first.weight.outputs,
+            inputs: first.weight.inputs,
+            quantised_input: first.input.dtype() == DType::E4m3,
+            quantised_output: first.output.dtype() == DType::E4m3,
+        }
+    }
+}
+
+impl Problem {
+    /// Each is the work of a whole cluster.
+    pub fn wgmma_tiles(&self, tile: WgmmaTile) -> usize {
+        self.tiles([WGMMA_ROWS * tile.cluster, tile.cols])
+    }
+
+    fn tiles(&self, [rows, cols]: [usize; 2]) -> usize {
         self.rows.iter().map(|count| count.div_ceil(rows)).sum::<usize>() * self.outputs.div_ceil(cols)
+    }
+
+    /// Among those with columns that are `allowed`.
+    pub fn best_wgmma_tile(&self, multiprocessors: usize, allowed: impl Fn(usize) -> bool) -> WgmmaTile {
+        // All tiles of a wave take as long, so what counts is how evenly the last wave fills the card.
+        let time = |tile: &WgmmaTile| {
+            let waves = self.wgmma_tiles(*tile).div_ceil(multiprocessors / tile.cluster);
+            (waves * tile.cols) as f64 / tile.efficiency
+        };
+        let tiles = WGMMA_TILES.into_iter().filter(|tile| allowed(tile.cols));
+        tiles.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(WGMMA_TILES[0])
     }
 
     /// `wgmma`: whether the card and the epilogue allow it.
     pub fn choose(&self, wgmma: bool, multiprocessors: usize) -> Choice {
         if self.quantised_input || wgmma && self.inputs.min(self.outputs) >= WGMMA_WIDTH {
-            // All tiles of a wave take as long, so what counts is how evenly the last wave fills the card.
-            let time = |tile: &WgmmaTile| {
-                let waves = self.tiles([WGMMA_ROWS * tile.cluster, tile.cols]).div_ceil(multiprocessors / tile.cluster);
-                (waves * tile.cols) as f64 / tile.efficiency
-            };
             // A scale is found within one tile.
-            let tiles = WGMMA_TILES.into_iter().filter(|tile| !self.quantised_output || tile.cols % SCALE_BLOCK == 0);
-            return Choice::Wgmma(tiles.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(WGMMA_TILES[0]));
+            return Choice::Wgmma(
+                self.best_wgmma_tile(multiprocessors, |cols| !self.quantised_output || cols % SCALE_BLOCK == 0),
+            );
         }
         // The largest tile has few blocks to an SM, which only a long product keeps busy.
         let mut tiles = MMA_TILES.into_iter().skip(usize::from(self.inputs < 1024));
@@ -68,7 +95,7 @@ mod tests {
     use super::*;
 
     fn choose(rows: &[usize], outputs: usize, inputs: usize, wgmma: bool) -> Choice {
-        Problem { rows, outputs, inputs, ..Problem::default() }.choose(wgmma, 132)
+        Problem { rows: rows.to_vec(), outputs, inputs, ..Problem::default() }.choose(wgmma, 132)
     }
 
     #[test]

@@ -1,4 +1,4 @@
-use anyhow::Result;
+use anyhow::{Result, bail};
 use specflow::backend::ops::*;
 use specflow::backend::{DType, Quantization};
 
@@ -40,6 +40,36 @@ impl Case for NormedCase {
     /// A GPU rounds every weighted input, and SwiGLU multiplies that error by another sum.
     fn slack(&self) -> f32 {
         if self.linear.epilogue.activation == Activation::SwiGlu { 10.0 } else { 4.0 }
+    }
+}
+
+/// A QKV product of either precision, then QK norm and RoPE.
+#[derive(Clone, Debug)]
+pub struct RotatedCase<C> {
+    pub linear: C,
+    pub heads: Heads,
+    pub pairing: Pairing,
+    pub norm: Vectors,
+}
+
+impl<C: Case> Case for RotatedCase<C> {
+    fn build(&self, stage: &mut Stage) -> Result<Op> {
+        let Self { heads, pairing, .. } = *self;
+        let Op::Linear(mut linear) = self.linear.build(stage)? else { bail!("{:?} is no linear", self.linear) };
+        let rows = linear.products.iter().map(|product| product.output.rows()).sum();
+        let (qkv, mut end) = (stage.output("qkv", stage.activations(), [rows, heads.width()], false)?, 0);
+        for Product { input, output, .. } in &mut linear.products {
+            *output = qkv.slice_rows(end..end + input.rows());
+            end += input.rows();
+        }
+        let norm = Some(head_norm(stage, self.norm, rows, heads)?);
+        let rotations = rotations(stage, [rows, heads.size], any_turn)?;
+        Ok(Fused::LinearRotate(linear, Rotate { qkv, heads, norm, pairing, rotations, append: None }).into())
+    }
+
+    /// Where the two are not fused, a pair is rounded between them.
+    fn slack(&self) -> f32 {
+        4.0
     }
 }
 
