@@ -1,5 +1,5 @@
-// QK norm, RoPE, the KV append and attention, for one new token per sequence. The grid is (splits, KV heads,
-// sequences).
+// QK norm, RoPE, the KV append and attention, for one new token per sequence.
+// The grid is (splits, KV heads, sequences).
 // The query heads of a KV head are the rows of one tile, so each page is read once. A split has a fixed length and the
 // last block to finish merges the splits in order, so a result does not depend on the batch.
 #include "flash.cuh"
@@ -73,9 +73,8 @@ template <int SIZE, int WARPS> struct AttentionDecode {
     return __any_sync(ALL_LANES, stale);
   }
 
-  // Finishes the block's queries, and appends the keys and values of its new rows. Guessed tokens of one text are
-  // sequences that share pages. Each of their blocks appends all of them, with the same bits, so none waits for
-  // another.
+  // Finishes the block's queries, and appends the keys and values of its new rows. A text's guessed tokens are
+  // sequences that share pages. Each of their blocks appends them all, with the same bits, and so waits for no other.
   DEVICE static void rotate(const Params& params, int query_row, const int* new_rows, int count, bf16* queries) {
     const RotateParams& p = params.rotate;
     const HeadPart<HEAD_LANES> part(p);

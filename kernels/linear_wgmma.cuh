@@ -48,8 +48,8 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH, clas
 struct LinearWgmma {
   using Params = WgmmaParams;
   static constexpr bool FP8 = sizeof(Operand) == 1;
-  static constexpr int BM = TILE_ROWS, BK = 128 / sizeof(Operand),
-                       SLABS = PINGPONG ? 2 : 1;  // a slab is one wgmma's 64 rows
+  static constexpr int BM = TILE_ROWS, BK = 128 / sizeof(Operand);
+  static constexpr int SLABS = PINGPONG ? 2 : 1;  // a slab is one wgmma's 64 rows
   static constexpr int SUMS_PER_OUTPUT = FINISH == GATED_UNIT ? 2 : 1, OUT_COLS = BN / SUMS_PER_OUTPUT;
   // A warp stores boxes of 16 x BOX_COLS; narrower ones leave more registers to a large accumulator.
   static constexpr int BOX_COLS = OUT_COLS % 64 == 0 && SLABS * BN <= 256 ? 64 : OUT_COLS % 32 == 0 ? 32 : 16;

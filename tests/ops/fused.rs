@@ -1,10 +1,10 @@
 //! Products that take in a neighbouring op. Decoding's attention is with the other kinds.
 
-use specflow::backend::ops::{Activation, Fused, Heads, Op, Pairing};
+use specflow::backend::ops::{Activation, Fused, Heads, Linear, Op, Pairing, Rotate};
 use specflow::backend::{Device, Quantization};
 
 use crate::cases::fp8::{Fp8Case, Inputs};
-use crate::cases::fused::{NormedCase, RotatedCase};
+use crate::cases::fused::{DecodeCase, NormedCase, RotatedCase};
 use crate::cases::linear::{Epilogue, LinearCase};
 use crate::cases::stage::{Purpose, Stage};
 use crate::cases::{Case, Vectors};
@@ -15,6 +15,7 @@ on_every_device!(normed => |device| super::in_each_precision(device, super::chec
 on_every_device!(normed_rows_stand_alone => |device| super::in_each_precision(device, super::check_normed_rows));
 on_every_device!(cases: rotated);
 on_every_device!(fp8: rotated_in_fp8);
+on_every_device!(rotated_rows_stand_alone);
 
 fn in_each_precision(device: &Device, test: fn(&Device)) {
     test(device);
@@ -88,4 +89,40 @@ fn rotated_in_fp8(device: &Device) {
         RotatedCase { linear: Fp8Case { linear, inputs: Inputs::Centred }, heads, pairing, norm }
     };
     check_all(device, &rotated().into_iter().map(quantised).collect::<Vec<_>>());
+}
+
+/// The first product's bits do not change with the tile, which the second product changes on 132 SMs.
+fn rotated_rows_stand_alone(device: &Device) {
+    let (mut case, mut stage) = (rotated().remove(2), Stage::new(device, Purpose::Checking));
+    case.linear.rows = vec![250, 17];
+    let Op::Fused(pair) = case.build(&mut stage).unwrap() else { unreachable!("the case is a pair") };
+    let Fused::LinearRotate(mut linear, mut rotate) = *pair else { unreachable!("it ends with a rotation") };
+    let first_product = |linear: &Linear, rotate: &Rotate| {
+        device.compile(vec![Fused::LinearRotate(linear.clone(), rotate.clone()).into()]).unwrap().run().unwrap();
+        device.read_floats(&linear.products[0].output).unwrap()
+    };
+    let together = first_product(&linear, &rotate);
+    linear.products.pop();
+    let index = rotate.norm.as_mut().and_then(|norm| norm.weights.index.as_mut()).unwrap();
+    for tensor in [&mut rotate.qkv, &mut rotate.rotations, index] {
+        *tensor = tensor.slice_rows(0..case.linear.rows[0]);
+    }
+    assert!(first_product(&linear, &rotate) == together);
+}
+
+#[test]
+fn a_pair_must_pass_a_tensor_along() {
+    let device = Device::cpu();
+    let mut stage = Stage::new(&device, Purpose::Checking);
+    let mut parts = |case: &dyn Case| match case.build(&mut stage).unwrap() {
+        Op::Fused(pair) => pair.parts(),
+        _ => unreachable!("the cases are pairs"),
+    };
+    let heads = Heads { query: 2, kv: 1, size: 32 };
+    let decode = DecodeCase { heads, texts: vec![[1, 5]], pairing: Pairing::Halves, norm: None, score_deviation: 1.0 };
+    for case in [&normed_case(&device, [1, 16, 16], Epilogue::default()) as &dyn Case, &rotated()[0], &decode] {
+        let ([first, _], [_, stranger]) = (parts(case), parts(case));
+        let refusal = device.compile(vec![Fused::of(first, stranger).unwrap().into()]).err().unwrap();
+        assert!(refusal.root_cause().to_string().contains("must read what the first writes"), "{case:?}");
+    }
 }

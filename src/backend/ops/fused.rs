@@ -2,7 +2,8 @@
 
 use super::{Linear, Norm, Op, PagedAttention, Rotate};
 
-/// Whether a pair is fused follows from the card and the model, never from the rows, so neither do a row's bits.
+/// Whether a pair is fused follows from the card and the model, never from the rows, so a row's bits do not
+/// depend on its batch.
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "an op holds it in a box")]
 pub enum Fused {
