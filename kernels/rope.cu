@@ -36,10 +36,10 @@ template <int LANES> struct Rotate {
     take_turn();
 
     const auto turns = part.turns(p, row);
-    Floats<8> values[HEADS] = {};
+    // A spare head repeats the last one. Behind a branch, each load would be waited for before the next.
+    Floats<8> values[HEADS];
 #pragma unroll
-    for (int h = 0; h < HEADS; ++h)
-      if (active && first_head + h < heads) values[h] = part.load(p.qkv[row] + (first_head + h) * p.size);
+    for (int h = 0; h < HEADS; ++h) values[h] = part.load(p.qkv[row] + min(first_head + h, heads - 1) * p.size);
 #pragma unroll
     for (int h = 0; h < HEADS; ++h) {
       const int head = first_head + h;
