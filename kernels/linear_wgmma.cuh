@@ -6,39 +6,63 @@
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "quantise.cuh"
+#include "rope.cuh"
 
 struct WgmmaParams {
   struct {
     TensorMap input, weight, output;
   } maps[2];
   LinearParams op;
+  RotateParams rotate;  // of a QKV product
 };
 
-enum Finish { PLAIN, GELU, GATED_UNIT, ROW_GATE, QUANTISED_GELU };
+enum Finish { PLAIN, GELU, GATED_UNIT, ROW_GATE, QUANTISED_GELU, ROTATED };
+
+constexpr int TILE_ROWS = 128;
+
+struct Tile {
+  int product, top, left;
+};
+
+// A layout says where a tile's operands and results lie. This one is for plain matrices.
+struct Matrices {
+  static constexpr int RUN = 256;  // a tile's outputs are neighbours in runs of this many
+  DEVICE static int output(const LinearParams&, int left, int tile_column) { return left + tile_column; }
+  DEVICE static int rows(const LinearParams& op, int product) { return op.products[product].input.rows; }
+  DEVICE static int steps(const LinearParams& op, int depth) { return ceil_div(op.inputs, depth); }
+  // Calls `load(the input's box, the weights' column)` for each step of `depth` inputs.
+  template <class Load>
+  DEVICE static void for_each_step(const LinearParams& op, const Tile& tile, int depth, Load load) {
+    // A box wholly outside its tensor loads slowly. Such a tile stores nothing, so any rows will do.
+    const int top = tile.top < rows(op, tile.product) ? tile.top : 0;
+#pragma unroll 1  // unrolled, it overflows the producer's registers
+    for (int column = 0; column < op.inputs; column += depth) load(int2{column, top}, column);
+  }
+  DEVICE static int2 output_box(const LinearParams&, int column, int row) { return {column, row}; }
+};
 
 // A block computes 128 x BN tiles. The CLUSTER blocks of a cluster are stacked along the rows and share weights by
 // multicast. With PINGPONG the warpgroups take whole tiles in turn, so one's epilogue hides behind the other's wgmma;
 // otherwise each takes half the rows of every tile.
-template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> struct LinearWgmma {
+template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH, class Layout = Matrices>
+struct LinearWgmma {
   using Params = WgmmaParams;
   static constexpr bool FP8 = sizeof(Operand) == 1;
-  static constexpr int BM = 128, BK = 128 / sizeof(Operand), SLABS = PINGPONG ? 2 : 1;  // a slab is one wgmma's 64 rows
+  static constexpr int BM = TILE_ROWS, BK = 128 / sizeof(Operand);
+  static constexpr int SLABS = PINGPONG ? 2 : 1;  // a slab is one wgmma's 64 rows
   static constexpr int SUMS_PER_OUTPUT = FINISH == GATED_UNIT ? 2 : 1, OUT_COLS = BN / SUMS_PER_OUTPUT;
   // A warp stores boxes of 16 x BOX_COLS; narrower ones leave more registers to a large accumulator.
   static constexpr int BOX_COLS = OUT_COLS % 64 == 0 && SLABS * BN <= 256 ? 64 : OUT_COLS % 32 == 0 ? 32 : 16;
   static constexpr int BOX_BYTES = 16 * BOX_COLS * 2, STAGING_BYTES = 8 * 2 * BOX_BYTES, STAGE_BYTES = (BM + BN) * 128;
   using Loads = Ring<(MAX_SHARED_BYTES - STAGING_BYTES - 256) / STAGE_BYTES, STAGE_BYTES, CLUSTER>;
   static constexpr int STORE_COLS = FINISH == QUANTISED_GELU ? SCALE_BLOCK : BOX_COLS;
-  static constexpr Geometry GEOMETRY{384,     BM,        BN, Loads::DATA_BYTES + STAGING_BYTES + Loads::BARRIER_BYTES,
-                                     CLUSTER, STORE_COLS};
+  static constexpr int WEIGHT_ROWS = BN / CLUSTER < Layout::RUN ? BN / CLUSTER : Layout::RUN;
+  static constexpr int SHARED_BYTES = Loads::DATA_BYTES + STAGING_BYTES + Loads::BARRIER_BYTES;
+  static constexpr Geometry GEOMETRY{384, BM, BN, SHARED_BYTES, CLUSTER, STORE_COLS, WEIGHT_ROWS};
   using Sums = float[SLABS][BN / 2];
 
-  struct Tile {
-    int product, top, left;
-  };
-
   DEVICE static int row_tiles(const LinearParams& op, int product) {
-    return ceil_div(op.products[product].input.rows, BM * CLUSTER);
+    return ceil_div(Layout::rows(op, product), BM * CLUSTER);
   }
   DEVICE static int tile_count(const LinearParams& op) {
     return (row_tiles(op, 0) + row_tiles(op, 1)) * ceil_div(op.outputs, BN);
@@ -58,15 +82,15 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
     u32 load = 0;
     for (int index = blockIdx.x / CLUSTER; index < tile_count(p.op); index += gridDim.x / CLUSTER) {
       const Tile tile = locate(p.op, index);
-      // A box wholly outside its tensor loads slowly. Such a tile stores nothing, so any rows will do.
-      const int top = tile.top < p.op.products[tile.product].input.rows ? tile.top : 0;
-#pragma unroll 1  // unrolled, it overflows the producer's registers
-      for (int column = 0; column < p.op.inputs; column += BK, ++load) {
+      Layout::for_each_step(p.op, tile, BK, [&](auto input_box, int column) {
         ring.acquire(load);
-        tma_load(ring.slot(load), ring.full(load), p.maps[tile.product].input, column, top);
-        tma_load<CLUSTER>(ring.slot(load) + (BM + share) * 128, ring.full(load), p.maps[tile.product].weight, column,
-                          tile.left + share);
-      }
+        tma_load(ring.slot(load), ring.full(load), p.maps[tile.product].input, input_box);
+#pragma unroll
+        for (int row = 0; row < BN / CLUSTER; row += WEIGHT_ROWS)
+          tma_load<CLUSTER>(ring.slot(load) + (BM + share + row) * 128, ring.full(load), p.maps[tile.product].weight,
+                            int2{column, Layout::output(p.op, tile.left, share + row)});
+        ++load;
+      });
     }
     ring.drain(load);
   }
@@ -126,11 +150,10 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
     }
   }
 
-  // Reads the lane's two columns of the tile's group of eight number `group`.
+  // Reads the lane's two columns of the group of eight number `group`, counted from `left`.
   struct Pairs {
     int left, lane, last;
-    DEVICE Pairs(const LinearParams& op, const Tile& tile)
-        : left(tile.left), lane(lane_index()), last((op.outputs - 1) & ~1) {}
+    DEVICE Pairs(const LinearParams& op, int left) : left(left), lane(lane_index()), last((op.outputs - 1) & ~1) {}
     DEVICE float2 operator()(const float* vector, int group) const {
       return *reinterpret_cast<const float2*>(vector + min(left + 8 * group + lane % 4 * 2, last));
     }
@@ -149,11 +172,29 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
   };
 
   // One warp sends its own 16 rows of each slab through two staging boxes, so no block-wide barrier is needed.
+  DEVICE static void store_box(const Params& p, const Tile& tile, int column, int row,
+                               const u32 (&packed)[BOX_COLS / 16][4], u32 staging, u32& boxes) {
+    const int lane = lane_index();
+    const u32 target = staging + boxes++ % 2 * BOX_BYTES;
+    tma_store_wait<1>();
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < BOX_COLS / 16; ++j)
+      store_fragment(target + swizzled<BOX_COLS * 2>(lane % 16, j * 32 + lane / 16 * 16), packed[j]);
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) {
+      const auto box = Layout::output_box(p.op, column, row);
+      if (p.op.accumulate) tma_add(target, p.maps[tile.product].output, box);
+      else tma_store(target, p.maps[tile.product].output, box);
+      tma_store_commit();
+    }
+  }
+
   DEVICE static void finish(const Params& p, const Tile& tile, int top, const Sums& sums,
                             const int (&gate_rows)[2 * SLABS], u32 staging, u32& boxes) {
     const Product& product = p.op.products[tile.product];
-    const int lane = lane_index();
-    const Pairs pair_of(p.op, tile);
+    const Pairs pair_of(p.op, tile.left);
 #pragma unroll
     for (int box = 0; box < OUT_COLS / BOX_COLS; ++box) {
       constexpr int GROUPS = BOX_COLS / 8 * SUMS_PER_OUTPUT;
@@ -178,20 +219,7 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
           }
           packed[i / 4][i % 4] = pack_bf16(value.x, value.y);
         }
-        const u32 target = staging + boxes++ % 2 * BOX_BYTES;
-        tma_store_wait<1>();
-        __syncwarp();
-#pragma unroll
-        for (int j = 0; j < BOX_COLS / 16; ++j)
-          store_fragment(target + swizzled<BOX_COLS * 2>(lane % 16, j * 32 + lane / 16 * 16), packed[j]);
-        fence_async_proxy();
-        __syncwarp();
-        if (elect_one()) {
-          const int column = tile.left / SUMS_PER_OUTPUT + box * BOX_COLS, row = top + slab * 64;
-          if (p.op.accumulate) tma_add(target, p.maps[tile.product].output, column, row);
-          else tma_store(target, p.maps[tile.product].output, column, row);
-          tma_store_commit();
-        }
+        store_box(p, tile, tile.left / SUMS_PER_OUTPUT + box * BOX_COLS, top + slab * 64, packed, staging, boxes);
       }
     }
   }
@@ -201,7 +229,7 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
                                       u32& boxes) {
     static_assert(BN % SCALE_BLOCK == 0 && BOX_BYTES == 16 * SCALE_BLOCK);
     const Product& product = p.op.products[tile.product];
-    const Pairs pair_of(p.op, tile);
+    const Pairs pair_of(p.op, tile.left);
     const QuantisedRows output{product.output.as<e4m3>(), p.op.outputs};
 #pragma unroll
     for (int left = 0; left < BN; left += SCALE_BLOCK) {
@@ -220,13 +248,13 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
       store_scales(output, top, output.codes.rows - top, column / SCALE_BLOCK, stage_quantised(target, values));
       fence_async_proxy();
       __syncwarp();
-      if (elect_one()) tma_store(target, p.maps[tile.product].output, column, top), tma_store_commit();
+      if (elect_one()) tma_store(target, p.maps[tile.product].output, int2{column, top}), tma_store_commit();
     }
   }
 
   DEVICE static void consume(const Params& p, const Loads& ring, int warp, u32 staging) {
     const int group = warp / 4, first_row = PINGPONG ? 0 : group * 64, lane = lane_index();
-    const int steps = ceil_div(p.op.inputs, BK), tiles = tile_count(p.op), stride = gridDim.x / CLUSTER;
+    const int steps = Layout::steps(p.op, BK), tiles = tile_count(p.op), stride = gridDim.x / CLUSTER;
     u32 boxes = 0;
     for (int turn = PINGPONG ? group : 0, index; (index = blockIdx.x / CLUSTER + turn * stride) < tiles;
          turn += SLABS) {
@@ -234,7 +262,7 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
       const Product& product = p.op.products[tile.product];
       const int top = tile.top + first_row + warp % 4 * 16;
       // The epilogue's vectors come to L1 while the products run.
-      const int ahead = min(tile.left + 8 * lane, p.op.outputs - 1);
+      const int ahead = min(Layout::output(p.op, tile.left, 8 * lane), p.op.outputs - 1);
       if (product.bias) prefetch_l1(product.bias.data + ahead);
       if (FP8) prefetch_l1(product.scale.data + ahead);
       int gate_rows[2 * SLABS] = {};
@@ -245,6 +273,7 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
             gate_rows[i] = *product.gate.index[min(top + i / 2 * 64 + i % 2 * 8 + lane / 4, product.input.rows - 1)];
         prefetch_l1(product.gate.table[gate_rows[0]] + ahead);
       }
+      if constexpr (FINISH == ROTATED) Layout::prefetch_norm(p, tile, top);
 
       Sums sums;
       if constexpr (FP8) {
@@ -260,6 +289,7 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
         if (product.scale) scale_columns(p.op, product, tile.left, sums);
       }
       if constexpr (FINISH == QUANTISED_GELU) finish_quantised(p, tile, top, sums, staging, boxes);
+      else if constexpr (FINISH == ROTATED) Layout::template finish<LinearWgmma>(p, tile, top, sums, staging, boxes);
       else finish(p, tile, top, sums, gate_rows, staging, boxes);
     }
     tma_store_wait<0>();  // shared memory must outlive the stores that read it
@@ -268,14 +298,13 @@ template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH> stru
   DEVICE static void scale_columns(const LinearParams& op, const Product& product, int left, Sums& sums) {
 #pragma unroll
     for (int i = 0; i < BN / 2; ++i) {
-      const float scale =
-          *(const volatile float*)(product.scale.data +
-                                   min(left + i / 4 * 8 + lane_index() % 4 * 2 + i % 2, op.outputs - 1));
+      const float scale = *(const volatile float*)(product.scale.data + min(Layout::output(op, left, i / 4 * 8) +
+                                                                                lane_index() % 4 * 2 + i % 2,
+                                                                            op.outputs - 1));
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) sums[slab][i] *= scale;
     }
   }
-  DEVICE static void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
   DEVICE static void run(const Params& p) {
     const u32 staging = shared_base() + Loads::DATA_BYTES;

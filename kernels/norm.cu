@@ -54,7 +54,7 @@ template <int TEAM, int VECTORS, bool QUANTISED = false> struct Norm {
       const float centred = values[i / 8][i % 8] -= mean;
       if (column(i / 8) < p.width) squares = fmaf(centred, centred, squares);
     }
-    const float inverse = rsqrtf(team_sum<1>(squares) / p.width + p.epsilon);
+    const float inverse = inverse_rms(team_sum<1>(squares), p.width, p.epsilon);
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       const bool inside = column(v) < p.width && wanted <= row;
@@ -76,6 +76,10 @@ KERNEL(norm_128, 8, Norm<16, 1>)
 KERNEL(norm_512, 8, Norm<32, 2>)
 KERNEL(norm_3072, 8, Norm<128, 3>)
 KERNEL(norm_8192, 2, Norm<512, 2>)
+// The VAE's rows are many and narrow. These fit them exactly, and keep three loads of every lane in flight.
+KERNEL(norm_96, 8, Norm<4, 3>)
+KERNEL(norm_192, 8, Norm<8, 3>)
+KERNEL(norm_384, 8, Norm<16, 3>)
 KERNEL(norm_128_quantised, 8, Norm<16, 1, true>)
 KERNEL(norm_512_quantised, 8, Norm<32, 2, true>)
 KERNEL(norm_3072_quantised, 8, Norm<128, 3, true>)

@@ -7,6 +7,7 @@ use specflow::backend::ops::{Activation, Direction, Heads, NormKind, Pairing, Re
 use crate::benchmark::Benchmark;
 use crate::cases::attention::{AttentionCase, PagedCase};
 use crate::cases::fp8::{Fp8Case, Inputs};
+use crate::cases::fused::{DecodeCase, NormedCase, RotatedCase};
 use crate::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
 use crate::cases::rope::{RotateCase, RotationsCase, Stored};
 use crate::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
@@ -15,10 +16,23 @@ use crate::cases::{Case, Vectors};
 use crate::cublaslt::Gemm;
 
 const QWEN_8B_HEADS: Heads = Heads { query: 32, kv: 8, size: 128 };
+const MMDIT_HEADS: Heads = Heads { query: 24, kv: 24, size: 128 };
 /// Guidance runs a sequence with the condition and one without.
 const BRANCHES: usize = 2;
 /// Leaves out nano's products, whose time is mostly their launch.
 const FEWEST_PEER_INPUTS: usize = 1024;
+
+/// Outputs, inputs and epilogue.
+type Layer = (usize, usize, Epilogue);
+
+fn timed_and_checked(rows: &[usize], (outputs, inputs, epilogue): Layer) -> [LinearCase; 2] {
+    let few = rows.iter().map(|&rows| rows.min(384)).collect();
+    [rows.to_vec(), few].map(|rows| LinearCase { rows, outputs, inputs, epilogue })
+}
+
+fn in_fp8(linear: LinearCase) -> Fp8Case {
+    Fp8Case { linear, inputs: Inputs::Centred }
+}
 
 /// Lists benchmarks for a device whose activations have this many bytes.
 pub struct Suite {
@@ -56,23 +70,41 @@ impl Suite {
         quantization: Quantization,
         family: &str,
         rows: &[usize],
-        (outputs, inputs, epilogue): (usize, usize, Epilogue),
+        layer @ (outputs, inputs, epilogue): Layer,
     ) -> Benchmark {
-        let case = LinearCase { rows: rows.to_vec(), outputs, inputs, epilogue };
-        let checked = LinearCase { rows: rows.iter().map(|&rows| rows.min(384)).collect(), ..case.clone() };
+        let cases = timed_and_checked(rows, layer);
         let all_rows: usize = rows.iter().sum();
-        let output_bytes = self.activation * all_rows * case.output_width() * if epilogue.accumulate { 2 } else { 1 };
+        let output_bytes =
+            self.activation * all_rows * cases[0].output_width() * if epilogue.accumulate { 2 } else { 1 };
         let (weights, flops) = (rows.len() * outputs * inputs, 2 * all_rows * outputs * inputs);
         let name = format!("{family}/m{}_n{outputs}_k{inputs}", rows[0]);
         if quantization == Quantization::Fp8 {
             let row_bytes = if epilogue.streams_weights { self.activation * inputs } else { quantised_cols(inputs) };
-            let cases = [case, checked].map(|linear| Fp8Case { linear, inputs: Inputs::Centred });
+            let cases = cases.map(in_fp8);
             return Benchmark::new(format!("fp8_{name}"), cases, flops, weights + all_rows * row_bytes + output_bytes);
         }
         let bytes = 2 * weights + self.activation * all_rows * inputs + output_bytes;
-        let mut benchmark = Benchmark::new(name, [case, checked], flops, bytes);
+        let mut benchmark = Benchmark::new(name, cases, flops, bytes);
         benchmark.peer = (inputs >= FEWEST_PEER_INPUTS).then_some(Gemm { rows: all_rows, outputs, inputs });
         benchmark
+    }
+
+    fn normed_linear(&self, quantization: Quantization, layer @ (outputs, inputs, epilogue): Layer) -> Benchmark {
+        let Benchmark { name, flops, bytes, .. } = self.linear(quantization, "normed_linear", &[1], layer);
+        let case = NormedCase { linear: LinearCase { rows: vec![1], outputs, inputs, epilogue }, quantization };
+        Benchmark::new(name, [case.clone(), case], flops, bytes + 4 * inputs)
+    }
+
+    fn rotated_linear(&self, quantization: Quantization, rows: [usize; 2], layer: Layer) -> Benchmark {
+        fn rotated<C>(linear: C) -> RotatedCase<C> {
+            RotatedCase { linear, heads: MMDIT_HEADS, pairing: Pairing::Adjacent, norm: Vectors::Indexed }
+        }
+        let Benchmark { name, flops, bytes, .. } = self.linear(quantization, "rotated_linear", &rows, layer);
+        let (cases, bytes) = (timed_and_checked(&rows, layer), bytes + 4 * MMDIT_HEADS.size * (rows[0] + rows[1]));
+        match quantization {
+            Quantization::None => Benchmark::new(name, cases.map(rotated), flops, bytes),
+            Quantization::Fp8 => Benchmark::new(name, cases.map(in_fp8).map(rotated), flops, bytes),
+        }
     }
 
     pub fn linears(&self, quantization: Quantization) -> Vec<Benchmark> {
@@ -93,7 +125,16 @@ impl Suite {
         let nano = [512, 8192]
             .map(|rows| block(128).map(|layer| self.linear(quantization, "nano_linear", &[rows, 16], layer)));
         let decode = decoder.map(|layer| self.linear(quantization, "decode_linear", &[1], layer));
-        mmdit.into_iter().chain([decode]).chain(nano).flatten().collect()
+        let normed = [decoder[0], decoder[2]].map(|layer| self.normed_linear(quantization, layer));
+        let rotated = [512, 2048, 8192].map(|rows| self.rotated_linear(quantization, [rows, 512], block(3072)[0]));
+        mmdit
+            .into_iter()
+            .flatten()
+            .chain(rotated)
+            .chain(decode)
+            .chain(normed)
+            .chain(nano.into_iter().flatten())
+            .collect()
     }
 
     fn attention(&self, family: &str, count: usize, [heads, size]: [usize; 2], [text, image]: [usize; 2]) -> Benchmark {
@@ -104,46 +145,61 @@ impl Suite {
         Benchmark::new(name, cases, count * 4 * rows * rows * width, count * 4 * rows * width * self.activation)
     }
 
-    fn paged(&self, family: &str, count: usize, queries: usize, context: usize) -> Benchmark {
+    /// `case` gets the queries and the context of each sequence.
+    fn paged<C: Case + 'static>(
+        &self,
+        family: &str,
+        [count, queries, context]: [usize; 3],
+        case: impl Fn(Vec<[usize; 2]>) -> C,
+    ) -> Benchmark {
         let heads = QWEN_8B_HEADS;
-        let case = |count| PagedCase { heads, sequences: vec![[queries, context]; count], score_deviation: 1.0 };
         let scores = queries * context - queries * (queries - 1) / 2;
         let elements = 2 * queries * heads.query_width() + context * heads.kv_width();
-        let (name, cases) = (format!("{family}/{count}x{context}"), [count, count.min(2)].map(case));
-        Benchmark::new(name, cases, 4 * count * scores * heads.query_width(), count * elements * self.activation)
+        let cases = [count, count.min(2)].map(|count| case(vec![[queries, context]; count]));
+        let (flops, bytes) = (4 * count * scores * heads.query_width(), count * elements * self.activation);
+        Benchmark::new(format!("{family}/{count}x{context}"), cases, flops, bytes)
     }
 
     pub fn attentions(&self) -> Vec<Benchmark> {
         let mmdit = [256, 1024, 4096, 8192].map(|image| self.attention("attention", BRANCHES, [24, 128], [256, image]));
         let vision = [64, 72, 80].map(|size| self.attention("attention", 2, [16, size], [0, 1024]));
         let nano = [256, 1024, 4096].map(|image| self.attention("nano_attention", BRANCHES, [4, 32], [8, image]));
-        let decode = [(64, 2048), (1, 512)].map(|(count, context)| self.paged("paged_decode", count, 1, context));
-        mmdit
-            .into_iter()
-            .chain(vision)
-            .chain(nano)
-            .chain([self.paged("paged_prefill", 1, 512, 512)])
-            .chain(decode)
-            .collect()
+        let (heads, score_deviation) = (QWEN_8B_HEADS, 1.0);
+        let prefill =
+            self.paged("paged_prefill", [1, 512, 512], |sequences| PagedCase { heads, sequences, score_deviation });
+        let case =
+            |texts| DecodeCase { heads, texts, pairing: Pairing::Halves, norm: Some(Vectors::One), score_deviation };
+        let decode = [("paged_decode", [64, 1, 2048]), ("paged_decode", [1, 1, 512]), ("paged_guesses", [1, 8, 512])]
+            .map(|(family, shape)| self.paged(family, shape, case));
+        mmdit.into_iter().chain(vision).chain(nano).chain([prefill]).chain(decode).collect()
     }
 
     /// Decoding a picture of 1024 x 1024.
     pub fn vae(&self) -> Vec<Benchmark> {
         const ROWS: usize = 128 * 128;
-        let convolutions = [(96, 1024), (192, 512), (384, 256)].map(|(channels, side)| {
-            let case = |side| ConvolutionCase {
-                window: Window { size: [side; 2], resample: Resample::Same },
-                channels,
-                outputs: channels,
-                accumulate: false,
-            };
-            let (pixels, weights) = (side * side, Window::TAPS * channels * channels);
-            let bytes = 2 * weights + 2 * pixels * channels * self.activation;
-            let name = format!("vae_convolution/{channels}_{side}x{side}");
-            Benchmark::new(name, [side, 48].map(case), 2 * pixels * weights, bytes)
+        let same = [(96, 1024), (192, 512), (384, 256)].map(|(width, side)| (width, width, side, Resample::Same));
+        let doubling = [(192, 512), (384, 256)].map(|(width, side)| (width, width / 2, side, Resample::Double));
+        let convolutions = same.into_iter().chain(doubling).map(|(channels, outputs, side, resample)| {
+            let window = |side| Window { size: [side; 2], resample };
+            let case = |side| ConvolutionCase { window: window(side), channels, outputs, accumulate: false };
+            let (pixels, weights) = (window(side).output_size()[0].pow(2), Window::TAPS * channels * outputs);
+            let bytes = 2 * weights + (side * side * channels + pixels * outputs) * self.activation;
+            let family = if resample == Resample::Double { "vae_upsampling" } else { "vae_convolution" };
+            Benchmark::new(
+                format!("{family}/{channels}_{side}x{side}"),
+                [side, 48].map(case),
+                2 * pixels * weights,
+                bytes,
+            )
         });
         let attention = self.attention("vae_attention", 1, [1, VAE_HEAD_SIZE], [ROWS, 0]);
-        convolutions.into_iter().chain([attention]).collect()
+        let norms = same.map(|(width, _, side, _)| {
+            let (kind, scale) = (NormKind::Rms, Vectors::One);
+            let case = |rows| NormCase { kind, shape: [rows, width], scale, shift: None, mean: 0.0, silu: true };
+            let bytes = 2 * side * side * width * self.activation;
+            Benchmark::new(format!("vae_norm/{width}_{side}x{side}"), [side * side, 300].map(case), 0, bytes)
+        });
+        convolutions.chain(norms).chain([attention]).collect()
     }
 
     pub fn rowwise(&self) -> Vec<Benchmark> {
@@ -158,7 +214,7 @@ impl Suite {
         ) -> Benchmark {
             Benchmark::new(format!("{name}_rows{rows}"), [rows, rows.min(300)].map(case), 0, rows * row_bytes)
         }
-        let (mmdit, decoder) = (Heads { query: 24, kv: 24, size: 128 }, QWEN_8B_HEADS);
+        let (mmdit, decoder) = (MMDIT_HEADS, QWEN_8B_HEADS);
         let (one, indexed) = (Some(Vectors::One), Some(Vectors::Indexed));
         vec![
             streaming("rotate/in_place", ROWS, 4 * WIDTH * self.activation + 4 * mmdit.size, |rows| RotateCase {

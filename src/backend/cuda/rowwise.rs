@@ -4,10 +4,13 @@ use anyhow::{Context, Result};
 
 use super::Cuda;
 use super::launch::{Launch, Lookup, Matrix, QuantisedRows, optional, output_suffix};
+use crate::backend::DType;
 use crate::backend::ops::{Argmax, Gather, Norm, NormKind, Pairing, Quantise, Rotate, Rotations};
 
 /// The widest row of each norm kernel.
 const NORM_WIDTHS: [usize; 4] = [128, 512, 3072, 8192];
+/// These have a kernel of their own, which cannot quantise.
+const VAE_WIDTHS: [usize; 3] = [96, 192, 384];
 
 #[repr(C)]
 struct NormParams {
@@ -48,7 +51,8 @@ struct RotationsParams {
 }
 
 #[repr(C)]
-struct RotateParams {
+#[derive(Default)]
+pub(super) struct RotateParams {
     qkv: Matrix,
     cache: Matrix,
     slots: Matrix,
@@ -61,6 +65,24 @@ struct RotateParams {
     epsilon: f32,
 }
 
+impl From<&Rotate> for RotateParams {
+    fn from(op: &Rotate) -> Self {
+        let (append, norm) = (op.append.as_ref(), op.norm.as_ref());
+        Self {
+            qkv: (&op.qkv).into(),
+            cache: optional(append.map(|append| &append.cache)),
+            slots: optional(append.map(|append| &append.slots)),
+            rotations: (&op.rotations).into(),
+            norm: optional(norm.map(|norm| &norm.weights)),
+            query_heads: op.heads.query as i32,
+            kv_heads: op.heads.kv as i32,
+            size: op.heads.size as i32,
+            adjacent: (op.pairing == Pairing::Adjacent).into(),
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+        }
+    }
+}
+
 #[repr(C)]
 struct ArgmaxParams {
     logits: Matrix,
@@ -71,7 +93,9 @@ struct ArgmaxParams {
 impl Cuda {
     pub(super) fn norm(&self, op: &Norm) -> Result<Launch> {
         let width = op.input.cols();
-        let capacity = NORM_WIDTHS.into_iter().find(|&capacity| capacity >= width).context("the rows are too wide")?;
+        let exact = (VAE_WIDTHS.contains(&width) && op.output.dtype() != DType::E4m3).then_some(width);
+        let capacity =
+            exact.or(NORM_WIDTHS.into_iter().find(|&capacity| capacity >= width)).context("the rows are too wide")?;
         let kernel = self.library.kernel("norm", &format!("norm_{capacity}{}", output_suffix(&op.output)))?;
         let params = NormParams {
             input: (&op.input).into(),
@@ -117,24 +141,12 @@ impl Cuda {
     }
 
     pub(super) fn rotate(&self, op: &Rotate) -> Result<Launch> {
-        let (heads, append, norm) = (op.heads, op.append.as_ref(), op.norm.as_ref());
+        let heads = op.heads;
         let kernel = self.library.kernel("rope", &format!("rotate_{}", (heads.size / 8).next_power_of_two()))?;
-        let params = RotateParams {
-            qkv: (&op.qkv).into(),
-            cache: optional(append.map(|append| &append.cache)),
-            slots: optional(append.map(|append| &append.slots)),
-            rotations: (&op.rotations).into(),
-            norm: optional(norm.map(|norm| &norm.weights)),
-            query_heads: heads.query as i32,
-            kv_heads: heads.kv as i32,
-            size: heads.size as i32,
-            adjacent: (op.pairing == Pairing::Adjacent).into(),
-            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
-        };
         // Values need a visit only to be moved.
-        let visited = heads.query + heads.kv * if append.is_some() { 2 } else { 1 };
+        let visited = heads.query + heads.kv * if op.append.is_some() { 2 } else { 1 };
         let grid = [kernel.row_tiles(op.qkv.rows() * kernel.col_tiles(visited)), 1, 1];
-        Launch::new(kernel, grid, params)
+        Launch::new(kernel, grid, RotateParams::from(op))
     }
 
     pub(super) fn argmax(&self, op: &Argmax) -> Result<Launch> {
