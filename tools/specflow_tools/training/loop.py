@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -164,9 +165,9 @@ class Loop:
             self.run.write_curves(self.curves)
         if self.step == 0:
             self.log(self.probe())
-        remaining = range(self.step, steps)
+        remaining, workers = range(self.step, steps), min(options.workers, os.cpu_count() or 1)
         loader = torch.utils.data.DataLoader(
-            self.passes, batch_size=None, sampler=remaining, num_workers=options.workers, collate_fn=unchanged
+            self.passes, batch_size=None, sampler=remaining, num_workers=workers, collate_fn=unchanged
         )
         recent, since = [], time.perf_counter()
         for passes in (bar := tqdm(loader, initial=self.step, total=steps, disable=None if is_main else True)):
