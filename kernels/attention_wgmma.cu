@@ -9,16 +9,20 @@
 #include "quantise.cuh"
 #include "softmax.cuh"
 
-template <bool QUANTISED> struct AttentionWgmma {
+// Queries and keys are of type Operand. As e4m3 they have one scale each, so the softmax is the same.
+template <class Operand, bool QUANTISED> struct AttentionWgmma {
   struct Params {
     TensorMap qkv, output;
     Matrix<const int> sequences;
     int heads;
     float scale;
     QuantisedRows quantised;  // the output, if QUANTISED: a head is one block
+    TensorMap codes;          // the queries and keys, if they are e4m3
   };
   static constexpr int SIZE = 128, ROWS = 128, CLUSTER = 2;
-  static constexpr int BOX_BYTES = ROWS * 128;  // a tile is two boxes: columns 0-63, then 64-127
+  static constexpr int BOX_BYTES = ROWS * 128;       // a tile is two boxes: columns 0-63, then 64-127
+  static constexpr bool FP8 = sizeof(Operand) == 1;  // a tile of codes is one box
+  static constexpr int SCORE_STEPS = SIZE * sizeof(Operand) / 32;
   static constexpr int WARP_STAGING = 16 * SIZE * 2;
   using Loads = Ring<6, 2 * BOX_BYTES, CLUSTER>;
   static constexpr Geometry GEOMETRY{384,     ROWS, 1, Loads::DATA_BYTES + 8 * WARP_STAGING + Loads::BARRIER_BYTES,
@@ -62,16 +66,27 @@ template <bool QUANTISED> struct AttentionWgmma {
             tma_load(ring.slot(load) + BOX_BYTES, ring.full(load), p.qkv, at(1));
       ++load;
     };
+    const auto fetch_operand = [&](int head, Span rows, bool shared) {
+      if constexpr (FP8) {
+        const int4 at = ragged(head * SIZE, rows.start, rows.len);
+        ring.acquire(load, BOX_BYTES);
+        if (!shared) tma_load(ring.slot(load), ring.full(load), p.codes, at);
+        else if (blockIdx.x % CLUSTER == 0) tma_load<CLUSTER>(ring.slot(load), ring.full(load), p.codes, at);
+        ++load;
+      } else {
+        fetch(head, rows, shared);
+      }
+    };
     Span values{};
     int value_head;
     for (int item = blockIdx.x / CLUSTER;; item += gridDim.x / CLUSTER) {
       const Work work = find_work(p, item);
       if (!work.tiles()) break;
       // With an odd number of tiles the last block only keeps its partner company, and stores nothing.
-      fetch(work.head, work.tile(min(work.query_tile, work.tiles() - 1)), false);
+      fetch_operand(work.head, work.tile(min(work.query_tile, work.tiles() - 1)), false);
 #pragma unroll 1
       for (int index = 0; index < work.tiles(); ++index) {
-        fetch(p.heads + work.head, work.tile(index), true);
+        fetch_operand(p.heads + work.head, work.tile(index), true);
         if (values.len) fetch(value_head, values, true);
         values = work.tile(index), value_head = 2 * p.heads + work.head;
       }
@@ -126,13 +141,13 @@ template <bool QUANTISED> struct AttentionWgmma {
   DEVICE static void consume(const Params& p, const Loads& ring, int warp, u32 staging) {
     const int group = warp / 4, first_row = warp * 16, lane = lane_index();
     float scores[64], output[64];
-    u32 queries[8][4], probabilities[8][4];
+    u32 queries[SCORE_STEPS][4], probabilities[8][4];
     Softmax softmax;
 
     const auto read_queries = [&](u32 load) {
       ring.wait(load);
 #pragma unroll
-      for (int j = 0; j < 8; ++j)
+      for (int j = 0; j < SCORE_STEPS; ++j)
         load_fragment(queries[j], ring.slot(load) + j / 4 * BOX_BYTES +
                                       swizzled(first_row + lane % 16, j % 4 * 32 + lane / 16 * 16));
     };
@@ -140,7 +155,8 @@ template <bool QUANTISED> struct AttentionWgmma {
       const Descriptor keys = k_major(ring.slot(load));
       wgmma_fence();
 #pragma unroll
-      for (int j = 0; j < 8; ++j) wgmma<K_MAJOR>(scores, queries[j], keys + (j / 4 * BOX_BYTES + j % 4 * 32), j > 0);
+      for (int j = 0; j < SCORE_STEPS; ++j)
+        wgmma<Operand, K_MAJOR>(scores, queries[j], keys + (j / 4 * BOX_BYTES + j % 4 * 32), j > 0);
       wgmma_commit();
     };
     const auto issue_output = [&](u32 load, bool accumulate) {
@@ -148,7 +164,8 @@ template <bool QUANTISED> struct AttentionWgmma {
       const Descriptor values = mn_major(ring.slot(load), BOX_BYTES);
       wgmma_fence();
 #pragma unroll
-      for (int j = 0; j < 8; ++j) wgmma<MN_MAJOR>(output, probabilities[j], values + j * 2048, accumulate || j > 0);
+      for (int j = 0; j < 8; ++j)
+        wgmma<bf16, MN_MAJOR>(output, probabilities[j], values + j * 2048, accumulate || j > 0);
       wgmma_commit();
     };
     // Issues both products in this warpgroup's turn, on a load of K and the next of V. Returns when the scores are
@@ -215,6 +232,7 @@ template <bool QUANTISED> struct AttentionWgmma {
     const Loads ring{shared_base(), staging + 8 * WARP_STAGING};
     const int warp = warp_index();
     if (threadIdx.x == 0) prefetch(p.qkv), prefetch(p.output);
+    if (FP8 && threadIdx.x == 0) prefetch(p.codes);
     const bool idle = !find_work(p, blockIdx.x / CLUSTER).tiles();
     ring.init(8);
     take_turn();
@@ -229,5 +247,7 @@ template <bool QUANTISED> struct AttentionWgmma {
   }
 };
 
-KERNEL(attention_wgmma_128, 1, AttentionWgmma<false>)
-KERNEL(attention_wgmma_128_quantised, 1, AttentionWgmma<true>)
+KERNEL(attention_wgmma_128, 1, AttentionWgmma<bf16, false>)
+KERNEL(attention_wgmma_128_quantised, 1, AttentionWgmma<bf16, true>)
+KERNEL(attention_fp8_wgmma_128, 1, AttentionWgmma<e4m3, false>)
+KERNEL(attention_fp8_wgmma_128_quantised, 1, AttentionWgmma<e4m3, true>)

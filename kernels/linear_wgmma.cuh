@@ -8,12 +8,19 @@
 #include "quantise.cuh"
 #include "rope.cuh"
 
+// As in src/backend/ops/attention.rs.
+struct HeadCodes {
+  Matrix<e4m3> codes;
+  float gains[2];  // before the unnormalised transform, for queries and for keys
+};
+
 struct WgmmaParams {
   struct {
     TensorMap input, weight, output;
   } maps[2];
   LinearParams op;
   RotateParams rotate;  // of a QKV product
+  HeadCodes head_codes;
 };
 
 enum Finish { PLAIN, GELU, GATED_UNIT, ROW_GATE, QUANTISED_GELU, ROTATED };

@@ -1,9 +1,21 @@
 // The MMDiT's QKV product, with QK norm and RoPE in its epilogue: heads of 128 with adjacent pairs, and no groups.
 #include "linear_wgmma.cuh"
 
+// Walsh-Hadamard, unnormalised.
+template <int N> DEVICE void hadamard(float (&values)[N]) {
+#pragma unroll
+  for (int distance = 1; distance < N; distance *= 2)
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i & distance) continue;
+      const float low = values[i], high = values[i + distance];
+      values[i] = low + high, values[i + distance] = low - high;
+    }
+}
+
 // A norm needs a whole head in one tile, and tiles of 192 are the fastest. So a tile is a query or key head and then
-// half a value head, of which there are just as many.
-struct HeadTiles : Matrices {
+// half a value head, of which there are just as many. With CODES, queries and keys are written as HeadCodes.
+template <bool CODES> struct HeadTiles : Matrices {
   static constexpr int SIZE = 128, COLUMNS = SIZE + SIZE / 2, RUN = 32;
 
   DEVICE static int output(const LinearParams& op, int left, int tile_column) {
@@ -15,8 +27,11 @@ struct HeadTiles : Matrices {
   DEVICE static int qkv_row(const LinearParams& op, const Tile& tile, int row) {
     return tile.product * rows(op, 0) + min(row, rows(op, tile.product) - 1);
   }
+  DEVICE static bool has_queries(const WgmmaParams& p, const Tile& tile) {
+    return tile.left < p.rotate.query_heads * COLUMNS;
+  }
   DEVICE static const float* norm_weights(const WgmmaParams& p, const Tile& tile, int qkv_row) {
-    return p.rotate.norm[qkv_row] + (tile.left < p.rotate.query_heads * COLUMNS ? 0 : SIZE);
+    return p.rotate.norm[qkv_row] + (has_queries(p, tile) ? 0 : SIZE);
   }
   DEVICE static void prefetch_norm(const WgmmaParams& p, const Tile& tile, int top) {
     prefetch_l1(norm_weights(p, tile, qkv_row(p.op, tile, top)) + 4 * lane_index());
@@ -43,12 +58,33 @@ struct HeadTiles : Matrices {
     }
   };
 
-  // Finishes the tile's columns from FIRST to END of one slab.
-  template <class Kernel, int FIRST, int END> DEVICE static void finish_part(const WgmmaParams& p, const Tile& tile,
-                                                                             int top, float (&sums)[COLUMNS / 2],
-                                                                             u32 staging, u32& boxes) {
-    const int left = output(p.op, tile.left, FIRST);
-    const typename Kernel::Pairs pair_of(p.op, left);
+  // A lane's share of a row is one group of the transform and one sector of memory, so it needs no shuffle or staging.
+  DEVICE static void store_codes(const WgmmaParams& p, const Tile& tile, int row, const float* sums) {
+    constexpr int GROUP = SIZE / 4;
+    Rotation rotation = Rotation::of(p, tile, row, sums);
+    rotation.inverse *= p.head_codes.gains[has_queries(p, tile) ? 0 : 1];
+    float values[GROUP];
+#pragma unroll
+    for (int i = 0; i < GROUP / 2; ++i) {
+      float2 pair = {sums[4 * i], sums[4 * i + 1]};
+      rotation.apply(i, pair);
+      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+    }
+    hadamard(values);
+    const auto four = [&](int i) {
+      return pack_e4m3(values[i], values[i + 1]) | pack_e4m3(values[i + 2], values[i + 3]) << 16;
+    };
+    e4m3* target = p.head_codes.codes[qkv_row(p.op, tile, row)] + output(p.op, tile.left, lane_index() % 4 * GROUP);
+#pragma unroll
+    for (int i = 0; i < GROUP; i += 16)
+      if (row < rows(p.op, tile.product))
+        *reinterpret_cast<uint4*>(target + i) = {four(i), four(i + 4), four(i + 8), four(i + 12)};
+  }
+
+  // Applies the scale and the bias to the tile's columns from FIRST to END of one slab.
+  template <class Kernel, int FIRST, int END>
+  DEVICE static void add_bias(const WgmmaParams& p, const Tile& tile, float (&sums)[COLUMNS / 2]) {
+    const typename Kernel::Pairs pair_of(p.op, output(p.op, tile.left, FIRST));
 #pragma unroll
     for (int group = 0; group < (END - FIRST) / 8; ++group) {
       const auto affine = Kernel::Affine::of(p.op.products[tile.product], pair_of, group);
@@ -56,6 +92,14 @@ struct HeadTiles : Matrices {
       const float2 upper = affine(four), lower = affine(four + 2);
       four[0] = upper.x, four[1] = upper.y, four[2] = lower.x, four[3] = lower.y;
     }
+  }
+
+  // Finishes those columns in bf16.
+  template <class Kernel, int FIRST, int END> DEVICE static void finish_part(const WgmmaParams& p, const Tile& tile,
+                                                                             int top, float (&sums)[COLUMNS / 2],
+                                                                             u32 staging, u32& boxes) {
+    const int left = output(p.op, tile.left, FIRST);
+    add_bias<Kernel, FIRST, END>(p, tile, sums);
     Rotation rotations[2];
 #pragma unroll
     for (int half = 0; FIRST == 0 && half < 2; ++half)
@@ -80,12 +124,25 @@ struct HeadTiles : Matrices {
     for (int slab = 0; slab < Kernel::SLABS; ++slab)
       finish_part<Kernel, SIZE, COLUMNS>(p, tile, top + 64 * slab, sums[slab], staging, boxes);
 #pragma unroll
-    for (int slab = 0; slab < Kernel::SLABS; ++slab)
-      finish_part<Kernel, 0, SIZE>(p, tile, top + 64 * slab, sums[slab], staging, boxes);
+    for (int slab = 0; slab < Kernel::SLABS; ++slab) {
+      if constexpr (CODES) {
+        add_bias<Kernel, 0, SIZE>(p, tile, sums[slab]);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          store_codes(p, tile, top + 64 * slab + 8 * half + lane_index() / 4, sums[slab] + 2 * half);
+      } else {
+        finish_part<Kernel, 0, SIZE>(p, tile, top + 64 * slab, sums[slab], staging, boxes);
+      }
+    }
   }
 };
 
-KERNEL(qkv_wgmma_192x1, 1, LinearWgmma<bf16, HeadTiles::COLUMNS, 1, true, ROTATED, HeadTiles>)
-KERNEL(qkv_wgmma_192x2, 1, LinearWgmma<bf16, HeadTiles::COLUMNS, 2, true, ROTATED, HeadTiles>)
-KERNEL(qkv_fp8_wgmma_192x1, 1, LinearWgmma<e4m3, HeadTiles::COLUMNS, 1, false, ROTATED, HeadTiles>)
-KERNEL(qkv_fp8_wgmma_192x2, 1, LinearWgmma<e4m3, HeadTiles::COLUMNS, 2, false, ROTATED, HeadTiles>)
+template <class Operand, int CLUSTER, bool CODES> using Qkv =
+    LinearWgmma<Operand, HeadTiles<CODES>::COLUMNS, CLUSTER, sizeof(Operand) == 2, ROTATED, HeadTiles<CODES>>;
+
+KERNEL(qkv_wgmma_192x1, 1, Qkv<bf16, 1, false>)
+KERNEL(qkv_wgmma_192x2, 1, Qkv<bf16, 2, false>)
+KERNEL(qkv_fp8_wgmma_192x1, 1, Qkv<e4m3, 1, false>)
+KERNEL(qkv_fp8_wgmma_192x2, 1, Qkv<e4m3, 2, false>)
+KERNEL(qkv_fp8_wgmma_192x1_codes, 1, Qkv<e4m3, 1, true>)
+KERNEL(qkv_fp8_wgmma_192x2_codes, 1, Qkv<e4m3, 2, true>)

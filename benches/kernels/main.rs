@@ -68,6 +68,7 @@ fn main() -> Result<ExitCode> {
         suite.linears(Quantization::None),
         device.with_quantization(Quantization::Fp8).map_or_else(|_| Vec::new(), |_| suite.linears(Quantization::Fp8)),
         suite.attentions(),
+        device.with_quantization(Quantization::Fp8Attention).map_or_else(|_| Vec::new(), |_| suite.head_codes()),
         suite.vae(),
         suite.rowwise(),
     ];

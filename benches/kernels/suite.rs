@@ -8,6 +8,7 @@ use crate::benchmark::Benchmark;
 use crate::cases::attention::{AttentionCase, PagedCase};
 use crate::cases::fp8::{Fp8Case, Inputs};
 use crate::cases::fused::{DecodeCase, NormedCase, RotatedCase};
+use crate::cases::head_codes::Coded;
 use crate::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
 use crate::cases::rope::{RotateCase, RotationsCase, Stored};
 use crate::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
@@ -78,7 +79,7 @@ impl Suite {
             self.activation * all_rows * cases[0].output_width() * if epilogue.accumulate { 2 } else { 1 };
         let (weights, flops) = (rows.len() * outputs * inputs, 2 * all_rows * outputs * inputs);
         let name = format!("{family}/m{}_n{outputs}_k{inputs}", rows[0]);
-        if quantization == Quantization::Fp8 {
+        if quantization.has_fp8_layers() {
             let row_bytes = if epilogue.streams_weights { self.activation * inputs } else { quantised_cols(inputs) };
             let cases = cases.map(in_fp8);
             return Benchmark::new(format!("fp8_{name}"), cases, flops, weights + all_rows * row_bytes + output_bytes);
@@ -95,15 +96,24 @@ impl Suite {
         Benchmark::new(name, [case.clone(), case], flops, bytes + 4 * inputs)
     }
 
+    fn saved_by_codes(&self, rows: usize) -> usize {
+        rows * MMDIT_HEADS.rotated_width() * (self.activation - 1)
+    }
+
     fn rotated_linear(&self, quantization: Quantization, rows: [usize; 2], layer: Layer) -> Benchmark {
         fn rotated<C>(linear: C) -> RotatedCase<C> {
             RotatedCase { linear, heads: MMDIT_HEADS, pairing: Pairing::Adjacent, norm: Vectors::Indexed }
         }
-        let Benchmark { name, flops, bytes, .. } = self.linear(quantization, "rotated_linear", &rows, layer);
+        let family = if quantization == Quantization::Fp8Attention { "coded_linear" } else { "rotated_linear" };
+        let Benchmark { name, flops, bytes, .. } = self.linear(quantization, family, &rows, layer);
         let (cases, bytes) = (timed_and_checked(&rows, layer), bytes + 4 * MMDIT_HEADS.size * (rows[0] + rows[1]));
         match quantization {
             Quantization::None => Benchmark::new(name, cases.map(rotated), flops, bytes),
             Quantization::Fp8 => Benchmark::new(name, cases.map(in_fp8).map(rotated), flops, bytes),
+            Quantization::Fp8Attention => {
+                let saved = self.saved_by_codes(rows[0] + rows[1]);
+                Benchmark::new(name, cases.map(in_fp8).map(rotated).map(Coded), flops, bytes - saved)
+            }
         }
     }
 
@@ -137,12 +147,40 @@ impl Suite {
             .collect()
     }
 
-    fn attention(&self, family: &str, count: usize, [heads, size]: [usize; 2], [text, image]: [usize; 2]) -> Benchmark {
+    fn attention(&self, family: &str, count: usize, [heads, size]: [usize; 2], spans: [usize; 2]) -> Benchmark {
+        self.attention_as(family, count, [heads, size], spans, |case| case)
+    }
+
+    fn attention_as<C: Case + 'static>(
+        &self,
+        family: &str,
+        count: usize,
+        [heads, size]: [usize; 2],
+        [text, image]: [usize; 2],
+        wrap: fn(AttentionCase) -> C,
+    ) -> Benchmark {
         let case = |heads, spans| AttentionCase { heads, size, sequences: vec![spans; count], score_deviation: 1.0 };
         let (rows, width) = (text + image, heads * size);
         let name = format!("{family}/{heads}x{size}_rows{text}+{image}");
         let cases = [case(heads, [text, image]), case(heads.min(4), [text, image].map(|rows| rows.min(2048)))];
-        Benchmark::new(name, cases, count * 4 * rows * rows * width, count * 4 * rows * width * self.activation)
+        Benchmark::new(
+            name,
+            cases.map(wrap),
+            count * 4 * rows * rows * width,
+            count * 4 * rows * width * self.activation,
+        )
+    }
+
+    /// The two kernels that `--quantization fp8-attention` adds.
+    pub fn head_codes(&self) -> Vec<Benchmark> {
+        let qkv = (MMDIT_HEADS.width(), MMDIT_HEADS.query_width(), Epilogue::biased(Activation::None));
+        let products = [512, 2048, 8192].map(|rows| self.rotated_linear(Quantization::Fp8Attention, [rows, 512], qkv));
+        let attentions = [256, 1024, 4096, 8192].map(|image| {
+            let mut benchmark = self.attention_as("coded_attention", BRANCHES, [24, 128], [256, image], Coded);
+            benchmark.bytes -= self.saved_by_codes(BRANCHES * (256 + image));
+            benchmark
+        });
+        products.into_iter().chain(attentions).collect()
     }
 
     /// `case` gets the queries and the context of each sequence.

@@ -72,10 +72,10 @@ template <int SLOTS, int BYTES, int CLUSTER> struct Ring {
     }
     CLUSTER > 1 ? cluster_sync() : __syncthreads();
   }
-  // Producer. Expects the whole slot: also bytes that a peer multicasts, and rows outside the tensor.
-  DEVICE void acquire(u32 i) const {
+  // Producer. `bytes` includes those that a peer multicasts, and rows outside the tensor.
+  DEVICE void acquire(u32 i, int bytes = BYTES) const {
     mbarrier_wait(empty(i), ~(i / SLOTS) & 1);
-    mbarrier_arrive_expect(full(i), BYTES);
+    mbarrier_arrive_expect(full(i), bytes);
   }
   // Producer, after its last load: keeps the block alive while a peer can still arrive on its barriers.
   DEVICE void drain(u32 loads) const {

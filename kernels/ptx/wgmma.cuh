@@ -63,11 +63,16 @@ DEFINE_WGMMA(128, "%64, %65", "%66")
 DEFINE_WGMMA(192, "%96, %97", "%98")
 DEFINE_WGMMA(256, "%128, %129", "%130")
 
-// N = 128, with A in registers. An MN-major B needs both its descriptor and this transpose flag.
+// N = 128, with A in registers, whose bytes lie alike for both types. An MN-major B needs both its descriptor and this
+// transpose flag, which e4m3 lacks.
 enum Major { K_MAJOR, MN_MAJOR };
-template <Major B> DEVICE void wgmma(float (&d)[64], const u32 (&a)[4], Descriptor b, bool accumulate) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" NAMES_128
-               "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70;}"
-               : REGISTERS_128
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int(accumulate)), "n"(int(B)));
+#define WGMMA_FROM_REGISTERS(types, transpose)                                                                   \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128" types " {" NAMES_128 \
+               "}, {%64, %65, %66, %67}, %68, p, 1, 1" transpose ";}"                                            \
+               : REGISTERS_128                                                                                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int(accumulate)), "n"(int(B)))
+template <class Operand, Major B> DEVICE void wgmma(float (&d)[64], const u32 (&a)[4], Descriptor b, bool accumulate) {
+  static_assert(sizeof(Operand) == 2 || B == K_MAJOR);
+  if constexpr (sizeof(Operand) == 2) WGMMA_FROM_REGISTERS("k16.f32.bf16.bf16", ", %70");
+  else WGMMA_FROM_REGISTERS("k32.f32.e4m3.e4m3", "");
 }

@@ -60,6 +60,11 @@ fn heads(heads: Heads) -> Result<()> {
     Ok(())
 }
 
+fn head_codes(codes: &HeadCodes, rows: usize, heads: Heads) -> Result<()> {
+    ensure!(heads.size.is_multiple_of(HeadCodes::GROUP), "codes need heads of whole groups");
+    aligned(&codes.codes, DType::E4m3, rows, heads.rotated_width())
+}
+
 fn same(written: &Tensor, read: &Tensor) -> Result<()> {
     let place = |tensor: &Tensor| (tensor.address(), tensor.stride());
     ensure!(place(written) == place(read), "the second op must read what the first writes");
@@ -147,6 +152,8 @@ impl Checker {
         self.activations(&op.qkv, rows, op.heads.width())?;
         aligned(&op.rotations, DType::F32, rows, op.heads.size)?;
         op.norm.iter().try_for_each(|norm| lookup(&norm.weights, rows, 2 * op.heads.size))?;
+        ensure!(op.codes.is_none() || op.append.is_none(), "the cache takes no codes");
+        op.codes.iter().try_for_each(|codes| head_codes(codes, rows, op.heads))?;
         op.append.iter().try_for_each(|Append { cache, slots }| {
             self.activations(cache, cache.rows(), op.heads.kv_width())?;
             shape(slots, DType::I32, rows, 1)
@@ -190,6 +197,7 @@ impl Checker {
                 }
                 ensure!(op.heads.kv == op.heads.query, "joint attention has no grouped heads");
                 self.activations(&op.qkv, op.qkv.rows(), op.heads.width())?;
+                op.codes.iter().try_for_each(|codes| head_codes(codes, op.qkv.rows(), op.heads))?;
                 ensure!(
                     op.output.dtype() != DType::E4m3 || op.heads.size == fp8::SCALE_BLOCK,
                     "a quantised output needs heads that are one block of scales"

@@ -83,7 +83,11 @@ pub(super) fn cost(op: &Op, device: &Device) -> Result<OpCost> {
                 format!("{} rows, {} heads of {}", op.qkv.rows(), op.heads.query, op.heads.size),
                 op.heads.query_width(),
             );
-            ("attention", (shape, 4 * pairs * width, rows * width * (3 * element + op.output.dtype().bytes())))
+            let operand = if op.codes.is_some() { 1 } else { element };
+            (
+                "attention",
+                (shape, 4 * pairs * width, rows * width * (2 * operand + element + op.output.dtype().bytes())),
+            )
         }
         Op::PagedAttention(op) => {
             let (mut pairs, mut elements) = (0, 0);

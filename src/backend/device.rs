@@ -61,7 +61,7 @@ impl Device {
 
     /// The same device, onto which the networks load their large layers in this way. Fails if it cannot run them.
     pub fn with_quantization(&self, quantization: Quantization) -> Result<Self> {
-        if quantization == Quantization::Fp8 {
+        if quantization.has_fp8_layers() {
             self.backend.quantised_weight_type()?;
         }
         Ok(Self { quantization, ..self.clone() })

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// The values that share a scale: one step of a product's pipeline, and one head of the MMDiT.
 pub const SCALE_BLOCK: usize = 128;
-const LARGEST: f32 = 448.0;
+pub(super) const LARGEST: f32 = 448.0;
 const NAN_CODE: u32 = 0x7f;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -20,12 +20,23 @@ pub enum Quantization {
     None,
     /// The large layers' weights and inputs are e4m3; needs a Hopper GPU, or the CPU, where it gains nothing
     Fp8,
+    /// As fp8, and so are the queries and keys of the flow model's attention; has not run on a GPU
+    #[serde(rename = "fp8-attention")]
+    Fp8Attention,
 }
 
 impl Quantization {
+    pub fn has_fp8_layers(self) -> bool {
+        self != Self::None
+    }
+
     /// What follows a device's name in a report for people.
     pub fn remark(self) -> &'static str {
-        if self == Self::Fp8 { " in FP8" } else { "" }
+        match self {
+            Self::None => "",
+            Self::Fp8 => " in FP8",
+            Self::Fp8Attention => " in FP8 with FP8 attention",
+        }
     }
 }
 

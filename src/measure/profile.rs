@@ -21,7 +21,7 @@ impl Ceilings {
     /// Times a large copy, and our own largest product on random data, in the device's quantization.
     pub fn measure(device: &Device) -> Result<Self> {
         let (side, copied, runs) = if device.kind() == "cpu" { (1024, 256 << 20, 4) } else { (8192, 1 << 30, 40) };
-        let (rows, quantised) = (vec![&[][..]; side], device.quantization() == Quantization::Fp8);
+        let (rows, quantised) = (vec![&[][..]; side], device.quantization().has_fp8_layers());
         let weight =
             if quantised { device.quantised_weight(&rows, side, None) } else { device.weight(&rows, side, None) }?;
         device.scramble_weight(&weight)?;

@@ -158,6 +158,7 @@ impl Network {
                 pairing: Pairing::Halves,
                 rotations: rotations.clone(),
                 append: Some(Append { cache: layer.cache.clone(), slots: slots.clone() }),
+                codes: None,
             }));
             graph.push(Op::PagedAttention(PagedAttention {
                 queries: qkv.slice_cols(0..heads.query_width()),

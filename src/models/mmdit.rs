@@ -4,7 +4,7 @@
 //! sequence.
 //! So each linear is one launch of two products, and a sequence is two spans.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
 use super::config::MmditConfig;
@@ -13,7 +13,7 @@ use super::layers::{LearnedNorm, Mlp, Rope, attention_flops, flops, rope_rates};
 use super::modulation::{Modulation, Stream};
 use crate::backend::fp8::SCALE_BLOCK;
 use crate::backend::ops::*;
-use crate::backend::{DType, Device, Tensor};
+use crate::backend::{DType, Device, Quantization, Tensor};
 use crate::weights::{Bias, Checkpoint, Folder, Loader, Lora};
 
 const EPSILON: f32 = 1e-6;
@@ -82,6 +82,20 @@ struct Block {
     /// By [`Stream`], as are the rows of `head_norms`.
     halves: [Half; 2],
     head_norms: Tensor,
+    /// [`HeadCodes::scales`], if attention is quantised.
+    code_scales: Option<[f32; 2]>,
+}
+
+fn quantises_attention(device: &Device, size: usize) -> Result<bool> {
+    let wanted = device.quantization() == Quantization::Fp8Attention;
+    let (on_gpu, on_cpu) = (HeadCodes::GPU_HEAD_SIZE, HeadCodes::GROUP);
+    let suits = if device.kind() == "cuda" { size == on_gpu } else { size.is_multiple_of(on_cpu) };
+    ensure!(
+        suits || !wanted,
+        "--quantization fp8-attention needs heads of {on_gpu}, or on the CPU of a multiple of {on_cpu}, and this flow \
+         model's are of {size}; use --quantization fp8"
+    );
+    Ok(wanted)
 }
 
 impl Block {
@@ -101,16 +115,15 @@ impl Block {
         };
         let norms = ["norm_q", "norm_k", "norm_added_q", "norm_added_k"]
             .map(|name| attention.at(name).floats("weight", &[size]));
+        let norms = norms.into_iter().collect::<Result<Vec<_>>>()?;
+        let code_scale = |first| HeadCodes::scale_after_norm(size, norms[first..].iter().step_by(2).flatten());
         Ok(Self {
             halves: [
                 half(["to_q", "to_k", "to_v"], "to_out.0", "img_mlp")?,
                 half(["add_q_proj", "add_k_proj", "add_v_proj"], "to_add_out", "txt_mlp")?,
             ],
-            head_norms: loader.device.floats(
-                DType::F32,
-                2 * size,
-                &norms.into_iter().collect::<Result<Vec<_>>>()?.concat(),
-            )?,
+            head_norms: loader.device.floats(DType::F32, 2 * size, &norms.concat())?,
+            code_scales: quantises_attention(loader.device, size)?.then(|| [0, 1].map(code_scale)),
         })
     }
 }
@@ -227,6 +240,13 @@ impl Mmdit {
             let (sequences, longest) = (inputs.sequences.clone(), shape.longest);
             let input = graph.input_of(&halves[0].qkv, "normed", x.rows())?;
             let hidden = graph.input_of(&halves[0].mlp.down, "hidden", x.rows())?;
+            let codes = match block.code_scales {
+                Some(scales) => Some(HeadCodes {
+                    codes: graph.buffer("codes", DType::E4m3, x.rows(), heads.rotated_width())?,
+                    scales,
+                }),
+                None => None,
+            };
             // Attention can write quantised rows only if a head is one block of scales.
             let mixed = if heads.size == SCALE_BLOCK { &input } else { &normed };
 
@@ -239,9 +259,17 @@ impl Mmdit {
                 pairing: Pairing::Adjacent,
                 rotations,
                 append: None,
+                codes: codes.clone(),
             }));
             graph.fuse()?;
-            graph.push(Op::Attention(Attention { qkv: qkv.clone(), heads, sequences, longest, output: mixed.clone() }));
+            graph.push(Op::Attention(Attention {
+                qkv: qkv.clone(),
+                codes,
+                heads,
+                sequences,
+                longest,
+                output: mixed.clone(),
+            }));
             let mixed = graph.convert_for(&halves[0].out, mixed)?;
             if layer + 1 == self.blocks.len() {
                 streams.rows.pop(); // Nothing reads the text after the last attention.

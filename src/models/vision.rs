@@ -151,9 +151,18 @@ impl Network {
             block.attention_norm.record(graph, &x, &normed);
             graph.linear(&normed, &block.qkv, Activation::None, &qkv);
             let (pairing, rotations) = (Pairing::Halves, rotations.clone());
-            graph.push(Op::Rotate(Rotate { qkv: qkv.clone(), heads, norm: None, pairing, rotations, append: None }));
+            graph.push(Op::Rotate(Rotate {
+                qkv: qkv.clone(),
+                heads,
+                norm: None,
+                pairing,
+                rotations,
+                append: None,
+                codes: None,
+            }));
             graph.push(Op::Attention(Attention {
                 qkv: qkv.clone(),
+                codes: None,
                 heads,
                 sequences,
                 longest,

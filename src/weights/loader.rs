@@ -77,7 +77,7 @@ impl<'a> Loader<'a> {
     }
 
     fn weight(&self, rows: &[&[u8]], inputs: usize, bias: Option<&[f32]>) -> Result<Weight> {
-        let weight = if self.quantization == Quantization::Fp8 && fp8::suits(rows.len(), inputs) {
+        let weight = if self.quantization.has_fp8_layers() && fp8::suits(rows.len(), inputs) {
             self.device.quantised_weight(rows, inputs, bias)?
         } else {
             self.device.weight(rows, inputs, bias)?

@@ -1,10 +1,13 @@
-use specflow::backend::ops::{HEAD_SIZES, Heads, Pairing, VAE_HEAD_SIZE};
+use specflow::backend::Device;
+use specflow::backend::ops::{HEAD_SIZES, HeadCodes, Heads, Pairing, VAE_HEAD_SIZE};
 
 use crate::cases::Vectors;
 use crate::cases::attention::{AttentionCase, PagedCase};
 use crate::cases::fused::DecodeCase;
+use crate::cases::head_codes::Coded;
 
 on_every_device!(cases: joint_ragged, joint_long, joint_vae, paged_prefill, paged_decode, guessed_tokens);
+on_every_device!(fp8: joint_with_head_codes);
 
 const FLAT: f32 = 1.0;
 const SHARP: f32 = 8.0;
@@ -23,6 +26,12 @@ fn joint_ragged() -> Vec<AttentionCase> {
 
 fn joint_long() -> Vec<AttentionCase> {
     [joint(1, &[[7, 2100]], SHARP), joint(2, &[[1000, 129], [0, 0], [1, 7]], FLAT)].concat()
+}
+
+fn joint_with_head_codes(device: &Device) {
+    let cases =
+        [joint_ragged(), joint_long()].concat().into_iter().filter(|case| case.size == HeadCodes::GPU_HEAD_SIZE);
+    crate::check_all(device, &cases.map(Coded).collect::<Vec<_>>());
 }
 
 fn joint_vae() -> Vec<AttentionCase> {

@@ -6,6 +6,7 @@ use specflow::backend::{DType, Device, Tensor};
 
 use crate::cases::attention::AttentionCase;
 use crate::cases::fp8::{Fp8Case, Inputs, quantised_copy};
+use crate::cases::head_codes::Coded;
 use crate::cases::linear::{Epilogue, LinearCase};
 use crate::cases::rowwise::NormCase;
 use crate::cases::stage::{Purpose, Stage};
@@ -143,7 +144,9 @@ fn gelu(device: &Device) {
 
 fn attention(device: &Device) {
     for sequences in [vec![[1, 0]], vec![[45, 143], [0, 0], [300, 7]]] {
-        check_producer(device, &AttentionCase { heads: 3, size: SCALE_BLOCK, sequences, score_deviation: 2.0 });
+        let case = AttentionCase { heads: 3, size: SCALE_BLOCK, sequences, score_deviation: 2.0 };
+        check_producer(device, &case);
+        check_producer(device, &Coded(case));
     }
 }
 

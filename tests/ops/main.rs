@@ -12,6 +12,7 @@ mod cpu;
 mod definition;
 mod fp8;
 mod fused;
+mod head_codes;
 mod linear;
 mod rope;
 mod rowwise;

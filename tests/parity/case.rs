@@ -25,6 +25,7 @@ pub const LIMITS: Limits = Limits {
 pub const F32_ERROR: [f32; 2] = [0.002, 0.002];
 pub const BF16_ERROR: [f32; 2] = [2.5, 1.5];
 const FP8_ERROR: [f32; 2] = [12.0, 8.0];
+const FP8_ATTENTION_ERROR: [f32; 2] = [12.0, 10.0];
 
 pub fn fixture(name: &str) -> PathBuf {
     let root = std::env::var_os("SPECFLOW_FIXTURES").map_or_else(|| test_file("fixtures"), PathBuf::from);
@@ -77,6 +78,7 @@ impl Case {
     pub fn check(&self, device: &Device, name: &str, found: &[f32]) {
         let multiples = match (device.quantization(), device.kind()) {
             (Quantization::Fp8, _) => FP8_ERROR,
+            (Quantization::Fp8Attention, _) => FP8_ATTENTION_ERROR,
             (Quantization::None, "cpu") => F32_ERROR,
             (Quantization::None, _) => BF16_ERROR,
         };

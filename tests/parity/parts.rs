@@ -1,7 +1,7 @@
 //! The edit pipeline's parts, one at a time.
 
 use serde::Deserialize;
-use specflow::backend::Device;
+use specflow::backend::{Device, Quantization};
 use specflow::engine::{TextEncoder, fit};
 use specflow::flow::{Drawing, Sampler, Schedule, Scheduler, Spectral, Step, shifted_sigmas};
 use specflow::models::latent::Latent;
@@ -20,7 +20,7 @@ on_every_device!(
     vae
 );
 
-on_every_device!(fp8: text_encoder_in_fp8, transformer_in_fp8);
+on_every_device!(fp8: text_encoder_in_fp8, transformer_in_fp8, transformer_with_attention_in_fp8);
 
 fn text_encoder_in_fp8(device: &Device) {
     text_encoder_with_one_picture(device);
@@ -28,6 +28,10 @@ fn text_encoder_in_fp8(device: &Device) {
 
 fn transformer_in_fp8(device: &Device) {
     transformer_2509(device);
+}
+
+fn transformer_with_attention_in_fp8(device: &Device) {
+    transformer_2509(&device.with_quantization(Quantization::Fp8Attention).unwrap());
 }
 
 fn text_encoder(device: &Device, name: &'static str) {

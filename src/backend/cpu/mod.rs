@@ -5,6 +5,7 @@
 
 mod attention;
 mod flash;
+mod head_codes;
 mod kernel;
 mod linear;
 mod memory;

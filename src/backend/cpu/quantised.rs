@@ -6,9 +6,10 @@ use std::collections::hash_map::Entry;
 use anyhow::Result;
 use pulp::Simd;
 
+use super::head_codes::{Decode, Encode};
 use super::kernel::{AnyKernel, Kernel, Work};
 use super::memory::Matrix;
-use crate::backend::ops::Op;
+use crate::backend::ops::{Attention, Op, Rotate};
 use crate::backend::{DType, Device, Tensor, fp8};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,6 +51,13 @@ impl Kernel for Conversion {
 pub struct StandIns(HashMap<(usize, [usize; 2]), Tensor>);
 
 impl StandIns {
+    fn get(&mut self, place: usize, rows: usize, width: usize) -> Result<&Tensor> {
+        Ok(match self.0.entry((place, [rows, width])) {
+            Entry::Occupied(held) => held.into_mut(),
+            Entry::Vacant(slot) => slot.insert(Device::cpu().zeros(DType::F32, rows, width)?),
+        })
+    }
+
     /// The kernels that do the work of `op`, in order.
     pub fn lower(&mut self, mut op: Op) -> Result<Vec<Box<dyn AnyKernel>>> {
         let (mut before, mut after) = (Vec::<Box<dyn AnyKernel>>::new(), Vec::new());
@@ -57,13 +65,22 @@ impl StandIns {
             if tensor.dtype() != DType::E4m3 {
                 continue;
             }
-            let plain = match self.0.entry((place, [tensor.rows(), width])) {
-                Entry::Occupied(held) => held.into_mut(),
-                Entry::Vacant(slot) => slot.insert(Device::cpu().zeros(DType::F32, tensor.rows(), width)?),
-            };
+            let plain = self.get(place, tensor.rows(), width)?;
             let kernels = if direction == Direction::Dequantise { &mut before } else { &mut after };
             kernels.push(Box::new(Conversion::new(direction, plain, tensor)));
             *tensor = plain.clone();
+        }
+        match &mut op {
+            Op::Rotate(Rotate { qkv, heads, codes: Some(codes), .. }) => {
+                after.push(Box::new(Encode::new(qkv, codes, *heads)));
+            }
+            Op::Attention(Attention { qkv, heads, codes: Some(codes), .. }) => {
+                // The first place is the output's.
+                let plain = self.get(1, qkv.rows(), qkv.cols())?;
+                before.push(Box::new(Decode::new(qkv, codes, *heads, plain)));
+                *qkv = plain.clone();
+            }
+            _ => {}
         }
         Ok(before.into_iter().chain([super::kernel(&op)]).chain(after).collect())
     }

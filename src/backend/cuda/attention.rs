@@ -71,6 +71,7 @@ struct WgmmaParams {
     heads: i32,
     scale: f32,
     quantised: QuantisedRows,
+    codes: TensorMap,
 }
 
 /// The kernels take powers of two.
@@ -84,11 +85,12 @@ pub(super) type SplitScratch = Option<([usize; 2], Rc<Allocation>)>;
 
 impl Cuda {
     pub(super) fn attention(&self, op: &Attention) -> Result<Launch> {
-        let Attention { qkv, heads, sequences, longest, output } = op;
+        let Attention { qkv, heads, sequences, longest, output, codes } = op;
         if self.hopper && heads.size == WGMMA_HEAD_SIZE {
             return self.attention_wgmma(op);
         }
         ensure!(output.dtype() != DType::E4m3, "only Hopper's attention writes quantised rows");
+        ensure!(codes.is_none(), "only Hopper's attention reads codes");
         let variant = |suffix| self.library.kernel("attention_mma", &format!("attention_joint_{}{suffix}", heads.size));
         let long = (heads.size < WGMMA_HEAD_SIZE).then(|| variant("_long")).transpose()?;
         let long =
@@ -100,17 +102,21 @@ impl Cuda {
     }
 
     fn attention_wgmma(&self, op: &Attention) -> Result<Launch> {
-        let kernel =
-            self.library.kernel("attention_wgmma", &format!("attention_wgmma_128{}", output_suffix(&op.output)))?;
-        let geometry = kernel.geometry;
+        let format = if op.codes.is_some() { "_fp8" } else { "" };
+        let name = format!("attention{format}_wgmma_128{}", output_suffix(&op.output));
+        let kernel = self.library.kernel("attention_wgmma", &name)?;
+        let (geometry, codes) = (kernel.geometry, op.codes.as_ref());
+        let codes_map =
+            codes.map(|codes| TensorMap::ragged(&codes.codes, [geometry.tile_rows, WGMMA_HEAD_SIZE as u32]));
         let store_cols = geometry.store_cols * (op.qkv.dtype().bytes() / op.output.dtype().bytes()) as u32;
         let params = WgmmaParams {
             qkv: TensorMap::ragged(&op.qkv, [geometry.tile_rows, geometry.store_cols])?,
             output: TensorMap::ragged(&op.output, [STORE_ROWS, store_cols])?,
             sequences: (&op.sequences).into(),
             heads: op.heads.query as i32,
-            scale: scale(op.heads),
+            scale: scale(op.heads) * codes.map_or(1.0, |codes| codes.scales.iter().product()),
             quantised: QuantisedRows { codes: (&op.output).into(), width: op.heads.query_width() as i32 },
+            codes: codes_map.transpose()?.unwrap_or_default(),
         };
         let cluster = geometry.cluster as usize;
         Launch::new(kernel, [self.multiprocessors / cluster * cluster, 1, 1], params)

@@ -68,7 +68,12 @@ impl Cuda {
         self.launch_wgmma(
             kernel,
             tiles,
-            WgmmaParams { maps: [maps, Default::default()], op: op.into(), rotate: Default::default() },
+            WgmmaParams {
+                maps: [maps, Default::default()],
+                op: op.into(),
+                rotate: Default::default(),
+                head_codes: Default::default(),
+            },
         )
     }
 }

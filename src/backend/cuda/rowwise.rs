@@ -1,6 +1,6 @@
 //! Launches the kernels that work row by row: `kernels/{norm,quantise,gather,rope,argmax}.cu`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Cuda;
 use super::launch::{Launch, Lookup, Matrix, QuantisedRows, optional, output_suffix};
@@ -141,6 +141,7 @@ impl Cuda {
     }
 
     pub(super) fn rotate(&self, op: &Rotate) -> Result<Launch> {
+        ensure!(op.codes.is_none(), "only the epilogue of Hopper's QKV product writes codes");
         let heads = op.heads;
         let kernel = self.library.kernel("rope", &format!("rotate_{}", (heads.size / 8).next_power_of_two()))?;
         // Values need a visit only to be moved.

@@ -5,13 +5,13 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::Cuda;
-use super::launch::{Launch, optional};
+use super::launch::{Launch, Matrix, optional};
 use super::linear::LinearParams;
 use super::modules::Kernel;
 use super::rowwise::RotateParams;
 use super::tensor_map::TensorMap;
 use super::tiles::{Problem, WgmmaTile};
-use crate::backend::ops::{Activation, Linear, Pairing, Rotate};
+use crate::backend::ops::{self, Activation, Linear, Pairing, Rotate};
 use crate::backend::{DType, ROW_ALIGNMENT};
 
 /// The bytes of a row in one pipeline stage, and the rows of one warp's store box.
@@ -21,11 +21,25 @@ pub(super) const STORE_ROWS: u32 = 16;
 const ROTATED_HEAD_SIZE: usize = 128;
 
 #[repr(C)]
+#[derive(Default)]
+pub(super) struct HeadCodes {
+    codes: Matrix,
+    gains: [f32; 2],
+}
+
+impl From<&ops::HeadCodes> for HeadCodes {
+    fn from(codes: &ops::HeadCodes) -> Self {
+        Self { codes: (&codes.codes).into(), gains: codes.gains() }
+    }
+}
+
+#[repr(C)]
 pub(super) struct WgmmaParams {
     /// The input, the weight and the output of each product.
     pub maps: [[TensorMap; 3]; 2],
     pub op: LinearParams,
     pub rotate: RotateParams,
+    pub head_codes: HeadCodes,
 }
 
 /// What marks the kernels for an op's inputs.
@@ -66,7 +80,8 @@ impl Cuda {
 
     pub(super) fn rotated_linear(&self, op: &Linear, rotate: &Rotate) -> Result<Launch> {
         let tile = Problem::from(op).best_wgmma_tile(self.multiprocessors, |cols| cols == ROTATED_HEAD_SIZE * 3 / 2);
-        let name = format!("qkv{}_wgmma_{}x{}", format_of(op), tile.cols, tile.cluster);
+        let suffix = if rotate.codes.is_some() { "_codes" } else { "" };
+        let name = format!("qkv{}_wgmma_{}x{}{suffix}", format_of(op), tile.cols, tile.cluster);
         self.launch_matrices(self.library.kernel("qkv_wgmma", &name)?, op, tile, Some(rotate))
     }
 
@@ -90,10 +105,11 @@ impl Cuda {
                 TensorMap::tiled(&output, [STORE_ROWS, geometry.store_cols])?,
             ];
         }
+        let head_codes = optional(rotate.and_then(|rotate| rotate.codes.as_ref()));
         self.launch_wgmma(
             kernel,
             problem.wgmma_tiles(tile),
-            WgmmaParams { maps, op: op.into(), rotate: optional(rotate) },
+            WgmmaParams { maps, op: op.into(), rotate: optional(rotate), head_codes },
         )
     }
 

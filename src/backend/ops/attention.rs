@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Lookup;
-use crate::backend::Tensor;
+use crate::backend::{Tensor, fp8};
 
 /// Tokens in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 16;
@@ -45,6 +45,11 @@ impl Heads {
         2 * self.kv * self.size
     }
 
+    /// Queries and keys together.
+    pub fn rotated_width(self) -> usize {
+        (self.query + self.kv) * self.size
+    }
+
     pub fn width(self) -> usize {
         self.query_width() + self.kv_width()
     }
@@ -76,6 +81,39 @@ pub struct Append {
     pub slots: Tensor,
 }
 
+/// Queries and keys in e4m3, for [`Attention`]'s scores.
+///
+/// A head's adjacent pairs are dealt in turn to groups of [`Self::GROUP`] values, which are stored one after the other.
+/// Each group is multiplied by the orthonormal Walsh-Hadamard matrix before it is rounded. That changes no score, and
+/// keeps the rounding of a few large channels from deciding it.
+#[derive(Clone, Debug)]
+pub struct HeadCodes {
+    /// e4m3 `[rows, heads.rotated_width()]`, with no scales in its rows.
+    pub codes: Tensor,
+    /// What a code of one stands for in a query, and in a key.
+    pub scales: [f32; 2],
+}
+
+impl HeadCodes {
+    pub const GROUP: usize = 32;
+    /// The one head size that a GPU has kernels for.
+    pub const GPU_HEAD_SIZE: usize = 128;
+
+    /// The scale at which no head saturates after an RMS norm with these weights. Rotations keep a head's length, which
+    /// is at most `sqrt(size)` times the largest weight.
+    pub fn scale_after_norm<'a>(size: usize, weights: impl IntoIterator<Item = &'a f32>) -> f32 {
+        /// The product of two scales must not underflow.
+        const LEAST_WEIGHT: f32 = 1e-12;
+        let largest = weights.into_iter().fold(LEAST_WEIGHT, |largest, weight| weight.abs().max(largest));
+        (size as f32).sqrt() * largest / fp8::LARGEST
+    }
+
+    /// For each scale, the factor that goes with a transform of plain sums and differences.
+    pub(in crate::backend) fn gains(&self) -> [f32; 2] {
+        self.scales.map(|scale| (scale * (Self::GROUP as f32).sqrt()).recip())
+    }
+}
+
 /// QK norm, then RoPE, in place. With `append`, keys and values go to the cache and their columns are unspecified.
 #[derive(Clone, Debug)]
 pub struct Rotate {
@@ -86,6 +124,8 @@ pub struct Rotate {
     /// From [`Rotations`].
     pub rotations: Tensor,
     pub append: Option<Append>,
+    /// Takes the queries and keys, whose columns are then unspecified. A GPU writes it only after an FP8 product.
+    pub codes: Option<HeadCodes>,
 }
 
 /// A run of rows.
@@ -103,6 +143,8 @@ pub type JointSequence = [Span; 2];
 #[derive(Clone, Debug)]
 pub struct Attention {
     pub qkv: Tensor,
+    /// Is read in place of the queries and keys of `qkv`.
+    pub codes: Option<HeadCodes>,
     pub heads: Heads,
     /// A table of [`JointSequence`].
     pub sequences: Tensor,

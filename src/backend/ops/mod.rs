@@ -3,7 +3,8 @@
 //! Tensors hold activations (bf16 on CUDA, f32 on the CPU) unless a field names another type. Shapes are capacities:
 //! lengths and indices are read from i32 tables when the op runs, so one program serves every batch that fits it.
 //! Rows that no table names may hold anything, NaN included, and never affect the others.
-//! An e4m3 tensor holds [quantised rows](super::fp8), and is wider than the shape that its field states.
+//! An e4m3 tensor holds [quantised rows](super::fp8), and is wider than the shape that its field states, except in
+//! [`HeadCodes`].
 //! No op writes a table, a weight or a [`Lookup`] that its own program reads: kernels fetch those ahead of their turn.
 
 mod attention;

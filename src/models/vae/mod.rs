@@ -108,7 +108,14 @@ impl Recorder<'_, '_> {
                     self.attended_pixels = x.rows();
                     self.flops += attention_flops(x.rows().pow(2), x.cols());
                     let (sequences, output) = (sequences.clone(), normed.clone());
-                    self.graph.push(Op::Attention(Attention { qkv, heads, sequences, longest: x.rows(), output }));
+                    self.graph.push(Op::Attention(Attention {
+                        qkv,
+                        codes: None,
+                        heads,
+                        sequences,
+                        longest: x.rows(),
+                        output,
+                    }));
                     x = self.convolve(out, &normed, x, true);
                 }
             }

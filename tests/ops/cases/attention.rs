@@ -37,6 +37,7 @@ impl Case for AttentionCase {
         stage.spoil(&qkv, f32::NAN, spans.iter().copied())?;
         Ok(Op::Attention(Attention {
             qkv,
+            codes: None,
             heads,
             sequences: stage.device.table::<JointSequence>(spans.as_chunks().0)?,
             longest: self.sequences.iter().map(|[first, second]| first + second).max().unwrap_or(0) + 50 * stage.gap(),

@@ -29,7 +29,7 @@ impl Case for NormedCase {
         let linear = self.linear.build_with(stage, |stage, _| {
             let weight = match self.quantization {
                 Quantization::None => stage.weight(outputs, inputs),
-                Quantization::Fp8 => stage.quantised_weight(outputs, inputs, 0.0),
+                Quantization::Fp8 | Quantization::Fp8Attention => stage.quantised_weight(outputs, inputs, 0.0),
             };
             Ok((output.clone(), weight?))
         })?;
@@ -64,7 +64,8 @@ impl<C: Case> Case for RotatedCase<C> {
         }
         let norm = Some(head_norm(stage, self.norm, rows, heads)?);
         let rotations = rotations(stage, [rows, heads.size], any_turn)?;
-        Ok(Fused::LinearRotate(linear, Rotate { qkv, heads, norm, pairing, rotations, append: None }).into())
+        Ok(Fused::LinearRotate(linear, Rotate { qkv, heads, norm, pairing, rotations, append: None, codes: None })
+            .into())
     }
 
     /// Where the two are not fused, a pair is rounded between them.
@@ -124,6 +125,7 @@ impl Case for DecodeCase {
             pairing: self.pairing,
             rotations: rotations(stage, [rows, heads.size], if self.norm.is_some() { any_turn } else { quarter_turn })?,
             append: Some(Append { cache, slots: stage.integers(1, &slots)? }),
+            codes: None,
         };
         Ok(Fused::RotateAttention(rotate, attention).into())
     }

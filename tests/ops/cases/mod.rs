@@ -4,6 +4,7 @@ pub mod attention;
 pub mod compare;
 pub mod fp8;
 pub mod fused;
+pub mod head_codes;
 pub mod linear;
 pub mod rope;
 pub mod rowwise;

@@ -76,7 +76,7 @@ impl Case for RotateCase {
         let rotations = rotations(stage, [rows, heads.size], any_turn)?;
         let norm = self.norm.map(|vectors| head_norm(stage, vectors, rows, heads)).transpose()?;
         let append = self.append.map(|stored| self.append(stage, stored)).transpose()?;
-        Ok(Op::Rotate(Rotate { qkv, heads, norm, pairing, rotations, append }))
+        Ok(Op::Rotate(Rotate { qkv, heads, norm, pairing, rotations, append, codes: None }))
     }
 
     /// The other element of a pair may be several times the typical one, and rounded after the norm.

@@ -1,6 +1,8 @@
 use anyhow::Result;
-use specflow::backend::ops::{Attention, Heads, JointSequence, PAGE_TOKENS, PagedAttention, PagedSequence, Span};
-use specflow::backend::{Device, Tensor};
+use specflow::backend::ops::{
+    Attention, HeadCodes, Heads, JointSequence, PAGE_TOKENS, PagedAttention, PagedSequence, Span,
+};
+use specflow::backend::{Device, Tensor, fp8};
 
 use super::{Grid, dot};
 
@@ -50,6 +52,15 @@ impl Operands {
 pub fn joint(op: &Attention) -> Result<()> {
     let keys_and_values = op.qkv.slice_cols(op.heads.query_width()..op.heads.width());
     let mut operands = Operands::read(op.heads, [&op.qkv, &keys_and_values, &op.output])?;
+    if let Some(HeadCodes { codes, scales }) = &op.codes {
+        let (codes, width) = (Grid::read(codes)?, op.heads.query_width());
+        for row in 0..op.qkv.rows() {
+            for (part, grid) in [&mut operands.queries, &mut operands.keys_and_values].into_iter().enumerate() {
+                let value = |col| f64::from(fp8::VALUES[codes.at(row, part * width + col) as usize] * scales[part]);
+                grid.set_from(row, 0, &(0..width).map(value).collect::<Vec<_>>());
+            }
+        }
+    }
     for sequence in Device::cpu().read::<JointSequence>(&op.sequences)? {
         let members: Vec<_> = sequence.into_iter().flat_map(rows).collect();
         operands.attend(&members.iter().map(|&row| (row, members.len())).collect::<Vec<_>>(), &members);
