@@ -127,13 +127,24 @@ impl Dataset {
         let (mut out, at_once) = (BufWriter::new(out), per_thread * rayon::current_num_threads());
         for start in (0..self.episodes()).step_by(at_once) {
             let end = self.episodes().min(start.saturating_add(at_once as u64));
-            let lines = |number| self.lines(number, |hop, picture| keep(number, hop, png(picture)?));
+            let lines = |number| self.lines(number, |hop, picture| keep(number, hop, self.png(picture)?));
             for lines in (start..end).into_par_iter().map(lines).collect::<Result<Vec<_>>>()? {
                 out.write_all(&lines)?;
             }
             progress(end);
         }
         Ok(out.flush()?)
+    }
+
+    /// Samples feed a trainer as they come. Whole episodes are kept, and take a fifth of the room this way.
+    fn png(&self, picture: &RgbImage) -> Result<Vec<u8>> {
+        let (compression, filter) = match self.options.sample {
+            Some(_) => (CompressionType::Fast, FilterType::Up),
+            None => (CompressionType::Level(1), FilterType::NoFilter),
+        };
+        let mut bytes = Vec::new();
+        picture.write_with_encoder(PngEncoder::new_with_quality(&mut bytes, compression, filter))?;
+        Ok(bytes)
     }
 
     fn lines(&self, number: u64, store: impl Fn(usize, &RgbImage) -> Result<String>) -> Result<Vec<u8>> {
@@ -171,14 +182,4 @@ fn families(options: &Options) -> Result<Vec<Family>> {
     let is_unused = |size| fitting.iter().all(|family| family.size != size);
     others.iter().filter(|family| is_unused(family.size)).try_for_each(Family::check)?;
     Ok(fitting)
-}
-
-fn png(picture: &RgbImage) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    picture.write_with_encoder(PngEncoder::new_with_quality(
-        &mut bytes,
-        CompressionType::Level(1),
-        FilterType::NoFilter,
-    ))?;
-    Ok(bytes)
 }

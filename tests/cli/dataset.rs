@@ -21,8 +21,12 @@ fn inline(picture: &Value) -> Vec<u8> {
     data_url::DataUrl::process(picture.as_str().unwrap()).unwrap().decode_to_vec().unwrap().0
 }
 
+fn picture(url: &Value) -> image::RgbImage {
+    specflow::picture::decode(&inline(url)).unwrap()
+}
+
 fn levels(sandbox: &Sandbox, flags: &str) -> Vec<Level> {
-    let level = |row: &Value| Level::from_picture(&specflow::picture::decode(&inline(&row["first"])).unwrap()).unwrap();
+    let level = |row: &Value| Level::from_picture(&picture(&row["first"])).unwrap();
     streamed(sandbox, &format!("--style whole {flags}")).iter().map(level).collect()
 }
 
@@ -85,7 +89,13 @@ fn a_sample_is_one_row_of_each_episode_that_its_part_can_use() {
     assert_eq!(controller.len(), 60);
     for row in flow.iter().filter(|row| row.get("thought").is_some()).chain(&controller) {
         let whole = all.iter().find(|other| other["episode"] == row["episode"] && other["hop"] == row["hop"]);
-        assert_fields(whole.unwrap(), row.clone());
+        for (name, value) in row.as_object().unwrap() {
+            let expected = &whole.unwrap()[name];
+            match ["first", "before", "after"].contains(&name.as_str()) {
+                true => assert!(picture(value) == picture(expected), "{name}"),
+                false => assert_eq!(value, expected),
+            }
+        }
     }
 }
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .files import Json
 
-REWORDED = "Kindly work out how the little red block can get where it must go."
+REWORDED = "Kindly work out a route for the little red block."
 
 
 @dataclass(frozen=True)
