@@ -83,7 +83,6 @@ def fit_policy(run: Run, options: Grpo) -> None:
     # TRL saves the processor with each checkpoint, which takes all of its parts.
     prompter.processor.video_processor = transformers.Qwen2VLVideoProcessor()
     controller = Trainable(run, "controller", options.weights)
-    final_rate = options.learning_rate if options.final_learning_rate is None else options.final_learning_rate
     config = trl.GRPOConfig(
         output_dir=str(run.folder),
         num_generations=options.rollouts,
@@ -100,7 +99,7 @@ def fit_policy(run: Run, options: Grpo) -> None:
         max_steps=run.steps,
         learning_rate=options.learning_rate,
         lr_scheduler_type="polynomial",
-        lr_scheduler_kwargs={"lr_end": min(final_rate, options.learning_rate * (1 - 1e-9))},
+        lr_scheduler_kwargs={"lr_end": min(options.final_rate, options.learning_rate * (1 - 1e-9))},
         warmup_steps=options.warmup_steps,
         shuffle_dataset=False,
         seed=options.seed,

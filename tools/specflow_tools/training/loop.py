@@ -89,8 +89,7 @@ def make_optimisers(parameters: dict[str, torch.Tensor], kind: str) -> list[Any]
 
 
 def learning_rate(options: Supervised, step: int, steps: int) -> float:
-    final = options.learning_rate if options.final_learning_rate is None else options.final_learning_rate
-    rate = options.learning_rate + (final - options.learning_rate) * step / steps
+    rate = options.learning_rate + (options.final_rate - options.learning_rate) * step / steps
     return rate * min(1.0, (step + 1) / max(1, options.warmup_steps))
 
 

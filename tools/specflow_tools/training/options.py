@@ -81,6 +81,10 @@ class Options:
         return self.weights == "lora"
 
     @property
+    def final_rate(self) -> float:
+        return self.learning_rate if self.final_learning_rate is None else self.final_learning_rate
+
+    @property
     def rows_per_pass(self) -> int:
         return self.micro_batch or (1 if self.is_lora else self.batch_size)
 
