@@ -1,5 +1,6 @@
 """The flow's objectives: the paper's Algorithm 2 on the straight path, and rollouts of the guided sampler."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +22,13 @@ from .wear import Wear
 
 # Of a rollout's rows. The others get any guidance from 1 to one more than the model's.
 OWN_GUIDANCE_SHARE = 0.6
-# At the first step nothing tells the null branch what is being drawn, so its error there is mostly noise.
-FIRST_NULL_WEIGHT = 0.2
+# At the first step only the picture tells the null branch what is being drawn, so its error there is partly noise.
+FIRST_NULL_WEIGHT = 0.5
 # Of the root of each block's error, which keeps pulling at the small errors that would add up over many hops.
 ROOT_WEIGHT = 0.1
 # Nearer to the end, the way to the target is zero over zero.
 LATEST_TIME = 0.999
+PIXELS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Scene:
     after: torch.Tensor
     texts: torch.Tensor
     text_mask: torch.Tensor
-    size: torch.Size
+    is_detour: torch.Tensor
 
     def rows(self, count: int) -> torch.Tensor:
         return torch.arange(count, device=self.before.device)
@@ -78,6 +80,8 @@ class FlowTask(Task):
         self.prepare = PrepareFlow(framing, prompter, options, self.wear.needs_first, self.is_rollout)
 
         self.transformer = Trainable(run, "transformer", options.weights)
+        if options.compile:
+            self.transformer.network.compile_repeated_blocks(dynamic=True)
         is_frozen = options.is_lora or options.freeze_text_encoder
         self.text_encoder = Trainable(run, "text_encoder", "frozen" if is_frozen else options.weights)
         self.vae = Vae(run.runtime, model.part("vae")) if settings.vae else None
@@ -110,10 +114,18 @@ class FlowTask(Task):
 
     def scene(self, batch: FlowBatch, wear: Wear) -> Scene:
         before = wear(self.latents(batch.before), None if batch.first is None else self.latents(batch.first))
-        settings, size = self.settings.changed(schedule=batch.schedule, steps=batch.steps), before.shape[-2:]
-        hop = Hop.plan(settings, batch.detail, self.scheduler, size)
+        hop = self.plan(batch, before.shape[-2:])
         after = hop.coefficients(self.latents(batch.after))
-        return Scene(hop, hop.coefficients(before), after, *self.encode(batch.texts), size)
+        return Scene(hop, hop.coefficients(before), after, *self.encode(batch.texts), batch.is_detour)
+
+    def plan(self, batch: FlowBatch, size: torch.Size) -> Hop:
+        """The batch's own hop, or else the widest that keeps to --max-band-tokens."""
+        limit = self.options.max_band_tokens or math.inf
+        for schedule, detail in ((batch.schedule, batch.detail), ("cosine", "mid"), ("fixed", "low")):
+            hop = Hop.plan(self.settings.changed(schedule=schedule, steps=batch.steps), detail, self.scheduler, size)
+            if size.numel() * (hop.steps[-1].side / hop.block) ** 2 / PIXELS_PER_TOKEN <= limit:
+                break
+        return hop
 
     def predict(
         self, scene: Scene, picture: torch.Tensor, side: int, texts: torch.Tensor, sigma: torch.Tensor
@@ -167,7 +179,9 @@ class FlowTask(Task):
             conditioned, null = self.branches(scene, picture, step)
             side = round(step.side / hop.block * self.settings.block)
             misses = [miss(picture - step.sigma * output, target, side) for output in (conditioned, null)]
-            losses.append(misses[0] + misses[1] * (FIRST_NULL_WEIGHT if index == 0 else 1))
+            # A null branch that starts towards the expert's drawing keeps a single guided step from overshooting.
+            null_weight = FIRST_NULL_WEIGHT * ~scene.is_detour[: len(state)] if index == 0 else 1
+            losses.append((misses[0] + misses[1] * null_weight).mean())
             output = guided(conditioned.detach(), null.detach(), guidance[: len(state)], self.settings.rescale)
             state = hop.advance(state, step, output)
         return torch.stack(losses).mean()
@@ -201,6 +215,6 @@ class FlowTask(Task):
 
 
 def miss(landing: torch.Tensor, target: torch.Tensor, side: int) -> torch.Tensor:
-    """How far a straight run at a branch's output would end from the target."""
+    """How far a straight run at a branch's output would end from the target, for each row."""
     errors = avg_pool2d((landing - target).square().mean(1), side, ceil_mode=True)
-    return (errors + ROOT_WEIGHT * (errors + 1e-4).sqrt()).mean()
+    return (errors + ROOT_WEIGHT * (errors + 1e-4).sqrt()).mean((1, 2))

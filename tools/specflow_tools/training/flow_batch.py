@@ -30,6 +30,7 @@ class FlowBatch(NamedTuple):
     first: torch.Tensor | None
     # The rows' conditions, and then perhaps their null texts.
     texts: Texts
+    is_detour: torch.Tensor
     schedule: str
     steps: int
     detail: str
@@ -63,6 +64,7 @@ class PrepareFlow:
             stack("after"),
             stack("first") if self.needs_first else None,
             encoded,
+            torch.tensor([row.is_detour for row in rows]),
             dice.choice(options.schedule or manifest.schedules) if dice else manifest.schedule,
             dice.choice(options.flow_steps or [manifest.steps]) if dice else manifest.steps,
             dice.choice(options.detail) if dice else options.detail[0],

@@ -125,6 +125,10 @@ class Flow(Supervised):
     """The share of rows on the straight path that get the null text. A rollout trains both branches."""
     thin_wide_bands: bool = False
     """In a rollout, give a band of r times the lowest side 1 / r^2 of the rows, so that all steps cost about alike."""
+    max_band_tokens: PositiveInt | None = None
+    """A batch leaves closed the upper bands in which one of its pictures would have more tokens than this."""
+    compile: bool = False
+    """Compile the transformer's blocks with torch.compile, which takes minutes and pays back in a long run."""
     freeze_text_encoder: bool = False
     """Leave the text encoder as it is, as a LoRA always does."""
 

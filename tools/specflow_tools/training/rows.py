@@ -40,6 +40,11 @@ class Row(BaseModel):
         answers = (self.thought or "").startswith(("ACTION_PLAN:", "ANSWER:"))
         return answers and self.task is not None and self.after is not None and self.guide is None
 
+    @property
+    def is_detour(self) -> bool:
+        """Whether a level's drawing is one that the expert would not have asked for."""
+        return self.task is not None and self.guide is not None and self.thought is None
+
     def teaches(self, part: Part) -> bool:
         if part == "controller":
             if self.thought is not None and self.query is None:
