@@ -1,4 +1,4 @@
-//! The commands. Results go to standard output, and everything else to standard error.
+//! The commands.
 
 mod batch;
 mod chat;
@@ -8,19 +8,20 @@ mod edit;
 mod eval;
 mod measure;
 mod model;
+mod output;
 mod serve;
 mod solve;
 mod sweep;
+mod trace;
 
-use std::fs::File;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Parser;
 use specflow::backend::instruments;
-use specflow::measure::write_trace;
+
+use self::output::*;
 
 const NOT_SOLVED: u8 = 1;
 const BAD_INPUT: u8 = 2;
@@ -91,16 +92,7 @@ fn run(Arguments { command, trace, enforce_eager }: Arguments) -> Result<bool> {
     }
     let Some(path) = trace else { return dispatch(command) };
     ensure!(!matches!(command, Command::Profile(_)), "profile writes its own trace: give it --out");
-    let cannot_write = || format!("cannot write {}", path.display());
-    // An older file stays whole until there is a trace to put in its place.
-    File::options().append(true).create(true).open(&path).with_context(cannot_write)?;
-    instruments::start_recording();
-    let (succeeded, records) = (dispatch(command)?, instruments::stop_recording());
-    if records.len() >= instruments::MAX_RECORDED_OPS {
-        tell(format_args!("warning: the trace holds only the first {} ops", records.len()));
-    }
-    File::create(&path).map_err(Into::into).and_then(|file| write_trace(file, &records)).with_context(cannot_write)?;
-    Ok(succeeded)
+    trace::record(&path, || dispatch(command))
 }
 
 pub fn main() -> ExitCode {
@@ -112,37 +104,4 @@ pub fn main() -> ExitCode {
             BAD_INPUT.into()
         }
     }
-}
-
-/// A reader that has left, as `head` does, is no error.
-fn unless_reader_left(printed: Result<()>) -> Result<()> {
-    let has_left = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
-    printed.or_else(|error| if error.downcast_ref().is_some_and(has_left) { Ok(()) } else { Err(error) })
-}
-
-/// Prints part of the result.
-fn print_piece(piece: impl std::fmt::Display) -> Result<()> {
-    unless_reader_left(write!(io::stdout(), "{piece}").and_then(|()| io::stdout().flush()).map_err(Into::into))
-}
-
-fn print(line: impl std::fmt::Display) -> Result<()> {
-    print_piece(format_args!("{line}\n"))
-}
-
-/// A model's text must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(|character: char| character.is_control() && !matches!(character, '\n' | '\t'), "\u{fffd}")
-}
-
-fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string(value)?)
-}
-
-/// A line on standard error. If that is closed there is no one to tell.
-fn tell(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{line}");
-}
-
-fn warn<'a>(warnings: impl IntoIterator<Item = &'a String>) {
-    warnings.into_iter().for_each(|warning| tell(format_args!("warning: {warning}")));
 }
