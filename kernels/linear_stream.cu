@@ -139,7 +139,9 @@ template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
     }
 
     const Epilogue epilogue(p, product, output);
-    const float* gate = Epilogue::gate_of(product, top + lane / 2);
+    // With one octet, the warp's second half has no row of this block's.
+    const int own_row = lane / 2 < 8 * OCTETS ? top + lane / 2 : product.output.rows;
+    const float* gate = Epilogue::gate_of(product, own_row);
 #pragma unroll
     for (int i = 0; i < 4 * OCTETS; ++i)
       partial[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][i / 2 % 2 * 8 + lane / 4] = sums[i / 4][i % 4];
@@ -165,7 +167,7 @@ template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
 #pragma unroll
       for (int i = 0; i < 8; ++i) total[i] = __fmul_rn(total[i], inverse);  // unfused, so that all kernels round alike
     }
-    epilogue.finish(p, product, top + lane / 2, gate, total);
+    epilogue.finish(p, product, own_row, gate, total);
   }
 };
 
