@@ -1,5 +1,7 @@
 //! Compiles `kernels/*.cu` to fatbins that the binary embeds. Without nvcc the build is for the CPU alone.
 
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::SystemTime;
@@ -7,9 +9,10 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
-const HOPPER: &str = "arch=compute_90a,code=sm_90a";
-/// Machine code for Ampere and Ada, and PTX that the driver compiles for cards after Hopper.
-const PORTABLE: &str = "arch=compute_80,code=[sm_80,compute_80]";
+const OLDEST_TOOLKIT: [u32; 2] = [12, 4];
+/// Machine code for these covers Ampere and Ada, Hopper, and both kinds of Blackwell.
+const ARCHITECTURES: [&str; 4] = ["80", "90", "100", "120"];
+const NVCC_FLAGS: [&str; 6] = ["-std=c++17", "-O3", "-lineinfo", "-fatbin", "-Xfatbin=-compress-all", "-Xptxas=-v"];
 
 /// `NVCC` wins, and is not second-guessed. Set to nothing, it asks for a CPU build.
 fn find_nvcc() -> Option<PathBuf> {
@@ -22,15 +25,29 @@ fn find_nvcc() -> Option<PathBuf> {
     candidates.find(|nvcc| Command::new(nvcc).arg("--version").output().is_ok())
 }
 
+fn ask(nvcc: &Path, flag: &str) -> Result<String> {
+    let output = Command::new(nvcc).arg(flag).output().with_context(|| format!("cannot run {}", nvcc.display()))?;
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
 fn version(nvcc: &Path) -> Result<String> {
-    let output =
-        Command::new(nvcc).arg("--version").output().with_context(|| format!("cannot run {}", nvcc.display()))?;
-    let banner = String::from_utf8_lossy(&output.stdout);
-    Ok(banner
-        .split_once(", V")
-        .and_then(|(_, rest)| rest.split_whitespace().next())
-        .context("nvcc gave no version")?
-        .into())
+    let banner = ask(nvcc, "--version")?;
+    let version = banner.split_once(", V").and_then(|(_, rest)| rest.split_whitespace().next());
+    let version = version.context("nvcc gave no version")?;
+    let numbers: Vec<u32> = version.split('.').map(str::parse).collect::<Result<_, _>>()?;
+    ensure!(
+        numbers[..] >= OLDEST_TOOLKIT[..],
+        "nvcc is {version}, and the kernels need 12.4; NVCC='' builds for the CPU"
+    );
+    Ok(version.into())
+}
+
+/// Those that the toolkit knows, and that `CUDAARCHS` lists if it is set, as for CMake: `80;90`.
+fn architectures(nvcc: &Path) -> Result<Vec<&'static str>> {
+    let (known, wanted) = (ask(nvcc, "--list-gpu-code")?, env::var("CUDAARCHS").unwrap_or(ARCHITECTURES.join(";")));
+    let numbers: Vec<_> = wanted.split(|character: char| !character.is_ascii_digit()).collect();
+    let is_known = |number: &&str| known.lines().any(|code| code == format!("sm_{number}"));
+    Ok(ARCHITECTURES.into_iter().filter(|number| numbers.contains(number)).filter(is_known).collect())
 }
 
 fn modified(path: impl AsRef<Path>) -> Option<SystemTime> {
@@ -44,34 +61,66 @@ fn files_in(folder: &str, extension: &str) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// The kernels in ptxas's report, but for those that it has compiled badly. It calls that mere information (C75xx) when
+/// it serialises wgmma or ignores setmaxnreg, and such a kernel would be slower than the next variant.
+fn usable_kernels(report: &str) -> [BTreeSet<&str>; 2] {
+    let named_in = |marker: &str| -> BTreeSet<_> {
+        report.lines().filter(|line| line.contains(marker)).filter_map(|line| line.split('\'').nth(1)).collect()
+    };
+    let (all, bad) = (named_in("Compiling entry function"), named_in("(C75"));
+    // A report that names no kernel may be of any.
+    let left_out = if bad.is_subset(&all) && bad.is_empty() != report.contains("(C75") { bad } else { all.clone() };
+    [&all - &left_out, left_out]
+}
+
 /// Returns the module's entry in the embedded list. `shared` is when a header or this script last changed.
-fn compile(nvcc: &Path, source: &Path, out: &Path, shared: Option<SystemTime>) -> Result<String> {
+fn compile(
+    nvcc: &Path,
+    architectures: &[&str],
+    source: &Path,
+    out: &Path,
+    shared: Option<SystemTime>,
+) -> Result<String> {
     let name = source.file_stem().and_then(|stem| stem.to_str()).context("a kernel file has no name")?;
     let hopper_only = name.ends_with("_wgmma");
-    let fatbin = out.join(name).with_extension("fatbin");
+    // PTX is there for cards without machine code, for Nsight and for the emulator.
+    let others = architectures.iter().filter(|&&number| number != "90").map(|number| format!("sm_{number},"));
+    let portable = format!("-gencode=arch=compute_80,code=[{}compute_80]", others.collect::<String>());
+    let hopper = architectures.contains(&"90").then(|| "-gencode=arch=compute_90a,code=[sm_90a,compute_90a]".into());
+    let targets: Vec<String> = hopper.into_iter().chain((!hopper_only).then_some(portable)).collect();
+    if targets.is_empty() {
+        return Ok(String::new());
+    }
+    let (fatbin, report) = (out.join(name).with_extension("fatbin"), out.join(name).with_extension("log"));
     if modified(&fatbin) <= modified(source).max(shared) {
-        let mut command = Command::new(nvcc);
-        command.args([
-            "-std=c++17",
-            "-O3",
-            "-lineinfo",
-            "-fatbin",
-            "-Xfatbin=-compress-all",
-            "-Xptxas=-v",
-            "-gencode",
-            HOPPER,
-        ]);
-        command.args(if hopper_only { &[][..] } else { &["-gencode", PORTABLE] });
         let unchecked = fatbin.with_extension("partial");
-        let output = command.arg(source).arg("-o").arg(&unchecked).output()?;
+        let output =
+            Command::new(nvcc).args(NVCC_FLAGS).args(targets).arg(source).arg("-o").arg(&unchecked).output()?;
         let log = String::from_utf8_lossy(&output.stderr);
-        fs::write(fatbin.with_extension("log"), &*log)?;
-        // ptxas calls it mere information (C75xx) when it serialises wgmma or ignores setmaxnreg.
-        ensure!(output.status.success() && !log.contains("(C75"), "nvcc failed on {}:\n{log}", source.display());
+        ensure!(output.status.success(), "nvcc failed on {}:\n{log}", source.display());
+        fs::write(&report, &*log)?;
         fs::rename(unchecked, &fatbin)?;
     }
-    let targets = if hopper_only { "sm_90a" } else { "sm_80, sm_90a, PTX" };
-    Ok(format!("Module {{ name: {name:?}, targets: {targets:?}, fatbin: include_bytes!({fatbin:?}) }},\n"))
+    let report = fs::read_to_string(report)?;
+    let [kernels, left_out] = usable_kernels(&report).map(Vec::from_iter);
+    if !left_out.is_empty() {
+        println!("cargo::warning=this nvcc compiles these kernels badly, so they are left out: {}", left_out.join(" "));
+    }
+    let lists = format!("kernels: &{kernels:?}, left_out: &{left_out:?}");
+    Ok(format!(
+        "Module {{ name: {name:?}, hopper_only: {hopper_only}, {lists}, fatbin: include_bytes!({fatbin:?}) }},\n"
+    ))
+}
+
+/// Changes whenever a kernel or a launcher does, so that no check or tuning outlives what it was of.
+fn record_build(toolchain: &str, sources: &[PathBuf]) -> Result<()> {
+    let mut hasher = DefaultHasher::new();
+    (toolchain, NVCC_FLAGS).hash(&mut hasher);
+    for path in sources.iter().chain(&files_in("src/backend/cuda", "rs")?) {
+        fs::read(path)?.hash(&mut hasher);
+    }
+    println!("cargo::rustc-env=SPECFLOW_KERNEL_BUILD={:016x}", hasher.finish());
+    Ok(())
 }
 
 /// For benchmark results. A build outside a checkout has none.
@@ -87,23 +136,28 @@ fn record_commit() {
 
 fn main() -> Result<()> {
     record_commit();
-    for path in ["kernels", "models"] {
+    for path in ["kernels", "models", "src/backend/cuda"] {
         println!("cargo::rerun-if-changed={path}");
     }
-    for variable in ["NVCC", "CUDA_HOME", "CUDA_PATH"] {
+    for variable in ["NVCC", "CUDA_HOME", "CUDA_PATH", "CUDAARCHS"] {
         println!("cargo::rerun-if-env-changed={variable}");
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let modules = if let Some(nvcc) = find_nvcc() {
-        let version = version(&nvcc)?;
+        let (version, architectures) = (version(&nvcc)?, architectures(&nvcc)?);
         println!("cargo::rustc-env=SPECFLOW_NVCC_VERSION={version}");
-        let (sources, out) = (files_in("kernels", "cu")?, out.join(version));
+        println!("cargo::rustc-env=SPECFLOW_ARCHITECTURES={}", architectures.join(" "));
+        let toolchain = format!("{version}-{}", architectures.join("-"));
+        let (sources, out) = (files_in("kernels", "cu")?, out.join(&toolchain));
         fs::create_dir_all(&out)?;
-        let shared = [files_in("kernels", "cuh")?, files_in("kernels/ptx", "cuh")?, vec!["build.rs".into()]];
-        let shared = shared.iter().flatten().filter_map(modified).max();
+        let headers = [files_in("kernels", "cuh")?, files_in("kernels/ptx", "cuh")?].concat();
+        record_build(&toolchain, &[&sources[..], &headers].concat())?;
+        let shared = headers.iter().chain([&"build.rs".into()]).filter_map(modified).max();
         thread::scope(|scope| {
-            let jobs: Vec<_> =
-                sources.iter().map(|source| scope.spawn(|| compile(&nvcc, source, &out, shared))).collect();
+            let jobs: Vec<_> = sources
+                .iter()
+                .map(|source| scope.spawn(|| compile(&nvcc, &architectures, source, &out, shared)))
+                .collect();
             jobs.into_iter().map(|job| job.join().expect("compiling does not panic")).collect::<Result<String>>()
         })?
     } else {

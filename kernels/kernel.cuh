@@ -27,6 +27,13 @@ struct Geometry {
   int cluster = 1;
   int store_cols = 0;   // of a TMA store box
   int weight_rows = 0;  // of a TMA box of weights
+  int parameter_bytes = 0;
+
+  template <class Params> __host__ __device__ constexpr Geometry taking() const {
+    Geometry geometry = *this;
+    geometry.parameter_bytes = sizeof(Params);
+    return geometry;
+  }
 };
 
 DEVICE u32 shared_base() {
@@ -35,11 +42,11 @@ DEVICE u32 shared_base() {
 }
 
 // Exports a struct that has Params, GEOMETRY and run() under a name that profilers can show.
-#define KERNEL(name, blocks_per_sm, ...)                                          \
-  extern "C" {                                                                    \
-  __device__ Geometry name##_geometry = __VA_ARGS__::GEOMETRY;                    \
-  __global__ void __launch_bounds__(__VA_ARGS__::GEOMETRY.threads, blocks_per_sm) \
-      name(const __grid_constant__ __VA_ARGS__::Params params) {                  \
-    __VA_ARGS__::run(params);                                                     \
-  }                                                                               \
+#define KERNEL(name, blocks_per_sm, ...)                                                     \
+  extern "C" {                                                                               \
+  __device__ Geometry name##_geometry = __VA_ARGS__::GEOMETRY.taking<__VA_ARGS__::Params>(); \
+  __global__ void __launch_bounds__(__VA_ARGS__::GEOMETRY.threads, blocks_per_sm)            \
+      name(const __grid_constant__ __VA_ARGS__::Params params) {                             \
+    __VA_ARGS__::run(params);                                                                \
+  }                                                                                          \
   }

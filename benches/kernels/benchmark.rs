@@ -4,11 +4,11 @@ use anyhow::Result;
 use criterion::{Criterion, SamplingMode};
 use specflow::backend::{Device, Program};
 
-use crate::cases::Case;
-use crate::cases::compare::{Frames, check};
-use crate::cases::stage::{Purpose, Stage};
 use crate::cublaslt::Gemm;
 use crate::sampling::{Rotation, settled_median};
+use specflow::backend::cases::Case;
+use specflow::backend::cases::compare::{Frames, check};
+use specflow::backend::cases::stage::{Purpose, Stage};
 
 pub struct Benchmark {
     pub name: String,
@@ -29,10 +29,13 @@ impl Benchmark {
 
     /// A program that goes round enough copies of the op's buffers to find each one cold, and its number of launches.
     fn prepare(&self, device: &Device) -> Result<(Program, usize)> {
-        check(device, self.checked.as_ref(), &Frames::from_cpu_backend(self.checked.as_ref())?)?;
         let mut stage = Stage::new(device, Purpose::Timing);
         let Rotation { copies, launches } = Rotation::cold(self.bytes);
         let copies = (0..copies).map(|_| self.case.build(&mut stage)).collect::<Result<Vec<_>>>()?;
+        // The smaller case would get another tile by itself.
+        let device =
+            &device.variants(&copies[0]).first().map_or_else(|| device.clone(), |timed| device.preferring(timed));
+        check(device, self.checked.as_ref(), &Frames::from_cpu_backend(self.checked.as_ref())?)?;
         let program = device.compile(copies.into_iter().cycle().take(launches).collect())?;
         program.run()?;
         Ok((program, launches))

@@ -3,9 +3,6 @@
 //! `cargo bench --bench kernels -- FILTER` uses the GPU if one opens, and otherwise the CPU on the small shapes.
 
 mod benchmark;
-#[expect(dead_code, reason = "the tests use the rest")]
-#[path = "../../tests/ops/cases/mod.rs"]
-mod cases;
 mod cublaslt;
 mod sampling;
 mod suite;

@@ -5,16 +5,16 @@ use specflow::backend::fp8::quantised_cols;
 use specflow::backend::ops::{Activation, Direction, Heads, NormKind, Pairing, Resample, VAE_HEAD_SIZE, Window};
 
 use crate::benchmark::Benchmark;
-use crate::cases::attention::{AttentionCase, PagedCase};
-use crate::cases::fp8::{Fp8Case, Inputs};
-use crate::cases::fused::{DecodeCase, NormedCase, RotatedCase};
-use crate::cases::head_codes::Coded;
-use crate::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
-use crate::cases::rope::{RotateCase, RotationsCase, Stored};
-use crate::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
-use crate::cases::spectral::{SpectralCase, SpectralOp, Workspace};
-use crate::cases::{Case, Vectors};
 use crate::cublaslt::Gemm;
+use specflow::backend::cases::attention::{AttentionCase, PagedCase};
+use specflow::backend::cases::fp8::{Fp8Case, Inputs};
+use specflow::backend::cases::fused::{DecodeCase, NormedCase, RotatedCase};
+use specflow::backend::cases::head_codes::Coded;
+use specflow::backend::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
+use specflow::backend::cases::rope::{RotateCase, RotationsCase, Stored};
+use specflow::backend::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
+use specflow::backend::cases::spectral::{SpectralCase, SpectralOp, Workspace};
+use specflow::backend::cases::{Case, Vectors};
 
 const QWEN_8B_HEADS: Heads = Heads { query: 32, kv: 8, size: 128 };
 const MMDIT_HEADS: Heads = Heads { query: 24, kv: 24, size: 128 };

@@ -11,7 +11,8 @@ use half::slice::HalfFloatSliceExt;
 
 use super::check::check;
 use super::ops::Op;
-use super::{Backend, DType, Program, Quantization, Tensor, cpu, cuda, dry_run};
+use super::tuning::OpLog;
+use super::{Backend, DType, KernelChoice, KernelSet, Program, Quantization, Tensor, Variant, cpu, cuda, dry_run};
 
 /// Rows of floats start this many elements apart, or a multiple, so that kernels can move 16 bytes at a time.
 pub const ROW_ALIGNMENT: usize = 8;
@@ -25,10 +26,18 @@ pub enum DeviceId {
 }
 
 impl DeviceId {
+    /// The first use of a card, driver and build checks the kernels on it, in a child process.
     pub fn open(self) -> Result<Device> {
+        self.open_with(&KernelChoice::installed())
+    }
+
+    pub fn open_with(self, choice: &KernelChoice) -> Result<Device> {
         match self {
-            Self::Cpu => Ok(Device::cpu()),
-            Self::Cuda(ordinal) => Ok(Device::new(cuda::Cuda::open(ordinal, cuda::Kernels::Fastest)?)),
+            Self::Cpu => {
+                ensure!(*choice == KernelChoice::default(), "CUDA kernels were chosen, but the device is the CPU");
+                Ok(Device::cpu())
+            }
+            Self::Cuda(ordinal) => Ok(Device::new(cuda::Cuda::open(ordinal, choice)?)),
         }
     }
 }
@@ -37,12 +46,18 @@ impl DeviceId {
 #[derive(Clone)]
 pub struct Device {
     pub(super) backend: Rc<dyn Backend>,
-    quantization: Quantization,
+    pub(super) quantization: Quantization,
+    /// Hears of every op that is compiled, while tuning.
+    pub(super) log: Option<Rc<OpLog>>,
 }
 
 impl Device {
     pub(super) fn new(backend: impl Backend + 'static) -> Self {
-        Self { backend: Rc::new(backend), quantization: Quantization::None }
+        Self { backend: Rc::new(backend), quantization: Quantization::None, log: None }
+    }
+
+    pub(super) fn with_backend(&self, backend: impl Backend + 'static) -> Self {
+        Self { backend: Rc::new(backend), ..self.clone() }
     }
 
     pub fn cpu() -> Self {
@@ -56,7 +71,22 @@ impl Device {
 
     /// The first visible card, with only the kernels that every card from sm_80 up can run.
     pub fn cuda_portable() -> Result<Self> {
-        Ok(Self::new(cuda::Cuda::open(0, cuda::Kernels::Portable)?))
+        DeviceId::Cuda(0).open_with(&KernelChoice { kernels: KernelSet::Portable, ..KernelChoice::default() })
+    }
+
+    /// The variants that may run this op here. The first is the one that does. The CPU has none.
+    pub fn variants(&self, op: &Op) -> Vec<Variant> {
+        self.backend.as_cuda().map_or_else(Vec::new, |cuda| cuda.candidates(op).variants)
+    }
+
+    /// The same device, on which this variant runs wherever it applies.
+    pub fn preferring(&self, variant: &Variant) -> Self {
+        self.backend.as_cuda().map_or_else(|| self.clone(), |cuda| self.with_backend(cuda.preferring(variant)))
+    }
+
+    /// The names of the CUDA kernels in the programs that it has compiled.
+    pub fn kernels_used(&self) -> Vec<&'static str> {
+        self.backend.as_cuda().map_or_else(Vec::new, cuda::Cuda::kernels_used)
     }
 
     /// The same device, onto which the networks load their large layers in this way. Fails if it cannot run them.
@@ -200,9 +230,13 @@ impl Device {
 
     pub fn compile(&self, ops: Vec<Op>) -> Result<Program> {
         ops.iter().try_for_each(|op| check(op, self.activation_type()))?;
-        let split = |op| match op {
-            Op::Fused(pair) if !self.backend.fuses(&pair) => pair.parts().into(),
-            whole => vec![whole],
+        if let Some((log, cuda)) = self.log.as_ref().zip(self.backend.as_cuda()) {
+            ops.iter().for_each(|op| log.note(op, cuda.candidates(op)));
+        }
+        let has_one_kernel = |op: &Op| self.variants(op).first().is_some_and(|variant| variant.kernel.is_some());
+        let split = |op| match &op {
+            Op::Fused(pair) if !has_one_kernel(&op) => pair.parts().into(),
+            _ => vec![op],
         };
         let ops: Vec<_> = ops.into_iter().flat_map(split).collect();
         Ok(Program { device: self.clone(), executable: self.backend.compile(&ops)?, ops })

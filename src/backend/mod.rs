@@ -1,5 +1,7 @@
 //! A short list of fused [ops], and the two backends that run them.
 
+#[doc(hidden)]
+pub mod cases;
 mod check;
 mod cost;
 mod cpu;
@@ -14,6 +16,7 @@ pub mod instruments;
 pub mod ops;
 mod program;
 mod tensor;
+mod tuning;
 mod upload;
 
 use std::sync::Arc;
@@ -21,14 +24,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-pub use cuda::Availability;
+pub use cuda::{Availability, KernelChoice, KernelSet, Variant};
 pub use device::{Device, DeviceId, ROW_ALIGNMENT};
 pub use diagnosis::Diagnosis;
 pub use fp8::Quantization;
-use ops::{Fused, Op};
+use ops::Op;
 pub use program::Program;
 use tensor::Memory;
 pub use tensor::{DType, Tensor};
+pub use tuning::{TunedShape, Tuning};
 
 /// One op's run. The CPU has no kernel names.
 struct OpTiming {
@@ -84,9 +88,9 @@ trait Backend {
     /// Makes [`ops::Weight::packed`] from `rows` as [`Device::matrix`] takes them.
     fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize) -> Result<Tensor>;
 
-    /// Whether it has one kernel for this pair. If not, `compile` gets the parts.
-    fn fuses(&self, _: &Fused) -> bool {
-        false
+    /// Only CUDA has kernel variants, and so only CUDA fuses ops. Any other backend's `compile` gets the parts.
+    fn as_cuda(&self) -> Option<&cuda::Cuda> {
+        None
     }
 
     fn compile(&self, ops: &[Op]) -> Result<Box<dyn Executable>>;

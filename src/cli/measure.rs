@@ -1,10 +1,10 @@
-//! `specflow bench` and `specflow profile`.
+//! `specflow bench`, `specflow profile` and `specflow tune`.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use specflow::backend::instruments;
+use specflow::backend::{TunedShape, instruments};
 use specflow::engine::{Engine, FlowSettings, Model};
 use specflow::flow::Schedule;
 use specflow::measure::{Benchmark, Ceilings, Profile, Target, Workload, roofline_svg, write_trace};
@@ -179,4 +179,36 @@ pub fn profile(arguments: &ProfileArguments) -> Result<()> {
             row.gigabytes_per_second
         ))
     })
+}
+
+#[derive(clap::Args)]
+pub struct TuneArguments {
+    #[arg(default_value = "hop")]
+    target: Target,
+    /// How often each variant is timed
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+pub fn tune(TuneArguments { target, runs, subject }: &TuneArguments) -> Result<()> {
+    let (model, flow) = subject.open(*target)?;
+    let (model, limits) = subject.workload.prepare(*target, model);
+    let tuning = subject.device.choose().open()?.tune(usize::from(*runs), |device| {
+        subject.workload.run(*target, &mut Engine::load(device, &model, limits)?, &flow, || {}).map(drop)
+    })?;
+    if subject.json {
+        return print_json(&tuning);
+    }
+    print(format_args!(
+        "{}\n{:<52}{:>8}  {:<14}{:>9}  {:<14}{:>9}",
+        tuning.device, "op", "rows", "default", "us", "chosen", "us"
+    ))?;
+    for TunedShape { problem, rows, times, chosen, .. } in &tuning.shapes {
+        let [default, chosen] =
+            [&times[0], chosen].map(|time| format!("{:<14}{:>9.1}", time.variant, time.microseconds));
+        print(format_args!("{problem:<52}{rows:>8}  {default}  {chosen}"))?;
+    }
+    print(format_args!("saved to {}", tuning.path.display()))
 }

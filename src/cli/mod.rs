@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use specflow::backend::instruments;
+use specflow::backend::{KernelChoice, instruments};
 
 use self::output::*;
 
@@ -38,6 +38,8 @@ struct Arguments {
     /// Launch kernels one by one, with no CUDA graphs and no overlap, for Nsight
     #[arg(long, global = true, help_heading = "Profiling")]
     enforce_eager: bool,
+    #[command(flatten)]
+    kernels: KernelChoice,
 }
 
 #[derive(clap::Subcommand)]
@@ -62,9 +64,11 @@ enum Command {
     Bench(measure::BenchArguments),
     /// Rank the kernels of a hop by the time that they lose against the roofline
     Profile(measure::ProfileArguments),
+    /// Time the kernel variants for a model's shapes on this GPU, and save the winners for later runs
+    Tune(measure::TuneArguments),
     /// Serve an OpenAI-compatible API over HTTP
     Serve(serve::Arguments),
-    /// Show the device, the driver, and the kernels in this build
+    /// Show the device, the driver, the kernel variants and how their checks went
     Doctor(doctor::Arguments),
 }
 
@@ -81,12 +85,14 @@ fn dispatch(command: Command) -> Result<bool> {
         Command::Chat(arguments) => chat::run(&arguments).map(|()| true),
         Command::Bench(arguments) => measure::bench(&arguments).map(|()| true),
         Command::Profile(arguments) => measure::profile(&arguments).map(|()| true),
+        Command::Tune(arguments) => measure::tune(&arguments).map(|()| true),
         Command::Serve(arguments) => serve::run(arguments).map(|()| true),
         Command::Doctor(arguments) => doctor::run(&arguments).map(|()| true),
     }
 }
 
-fn run(Arguments { command, trace, enforce_eager }: Arguments) -> Result<bool> {
+fn run(Arguments { command, trace, enforce_eager, kernels }: Arguments) -> Result<bool> {
+    kernels.install();
     if enforce_eager {
         instruments::enforce_eager();
     }

@@ -33,6 +33,9 @@ pub struct Benchmark {
     pub runs: usize,
     /// The target's own comes first.
     pub figures: Vec<Figure>,
+    /// The CUDA kernels that ran.
+    #[serde(default)]
+    pub kernels: Vec<String>,
     pub device: String,
     /// The highest, of the cores and of the memory.
     pub clocks_mhz: Option<[u32; 2]>,
@@ -52,18 +55,23 @@ impl Benchmark {
     ) -> Result<Self> {
         let (model, limits) = workload.prepare(target, model);
         let load = || Engine::load(&device.open()?, &model, limits);
+        let mut kernels = Vec::new();
         let samples = if target == Target::Load {
             let start = |_| {
                 let began = Instant::now();
                 let mut engine = load()?;
                 workload.run(target, &mut engine, flow, || {})?;
-                Ok(vec![("first token", 1e3 * began.elapsed().as_secs_f64())])
+                let milliseconds = 1e3 * began.elapsed().as_secs_f64();
+                kernels = engine.device().kernels_used();
+                Ok(vec![("first token", milliseconds)])
             };
             (0..runs).map(start).collect::<Result<Vec<_>>>()?
         } else {
             let mut engine = load()?;
             let samples = (0..WARM_UP_RUNS + runs).map(|_| workload.run(target, &mut engine, flow, || {}));
-            samples.collect::<Result<Vec<_>>>()?.split_off(WARM_UP_RUNS)
+            let samples = samples.collect::<Result<Vec<_>>>()?.split_off(WARM_UP_RUNS);
+            kernels = engine.device().kernels_used();
+            samples
         };
         ensure!(!samples.is_empty(), "a benchmark needs at least one run");
         let figure = |(index, (name, _)): (usize, &(&str, f64))| {
@@ -86,6 +94,7 @@ impl Benchmark {
             settings: serde_json::to_value(flow)?,
             runs,
             figures: samples[0].iter().enumerate().map(figure).collect(),
+            kernels: kernels.into_iter().map(String::from).collect(),
             device: machine.device_name,
             clocks_mhz: machine.clocks_mhz,
             driver: machine.driver,

@@ -9,6 +9,7 @@ mod batch;
 mod checkpoints;
 mod dataset;
 mod doctor;
+mod emulated;
 mod eval;
 mod manifests;
 mod measure;

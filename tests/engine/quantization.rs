@@ -45,13 +45,10 @@ fn both_solve_and_differ(device: &Device, settings: [Quantization; 2], changed: 
 }
 
 #[test]
-#[ignore = "needs a GPU"]
-fn the_published_stack_fits_in_34_gb_on_cuda() {
-    let device = Device::cuda().unwrap();
-    if crate::support::in_fp8(&device).is_some() {
-        let model = Model { quantization: Quantization::Fp8, ..Model::open(Folder::built_in("paper")).unwrap() };
-        let bytes = MemoryPlan::new(&device, &model, limits()).unwrap().weight_bytes;
-        println!("{bytes} bytes of weights");
-        assert!(bytes <= 34_000_000_000);
-    }
+#[ignore = "needs a Hopper GPU"]
+fn the_published_stack_fits_in_34_gb_on_cuda_fp8() {
+    let model = Model { quantization: Quantization::Fp8, ..Model::open(Folder::built_in("paper")).unwrap() };
+    let bytes = MemoryPlan::new(&Device::cuda().unwrap(), &model, limits()).unwrap().weight_bytes;
+    println!("{bytes} bytes of weights");
+    assert!(bytes <= 34_000_000_000);
 }

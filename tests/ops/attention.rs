@@ -1,10 +1,10 @@
 use specflow::backend::Device;
 use specflow::backend::ops::{HEAD_SIZES, HeadCodes, Heads, Pairing, VAE_HEAD_SIZE};
 
-use crate::cases::Vectors;
-use crate::cases::attention::{AttentionCase, PagedCase};
-use crate::cases::fused::DecodeCase;
-use crate::cases::head_codes::Coded;
+use specflow::backend::cases::Vectors;
+use specflow::backend::cases::attention::{AttentionCase, PagedCase};
+use specflow::backend::cases::fused::DecodeCase;
+use specflow::backend::cases::head_codes::Coded;
 
 on_every_device!(cases: joint_ragged, joint_long, joint_vae, paged_prefill, paged_decode, guessed_tokens);
 on_every_device!(fp8: joint_with_head_codes);

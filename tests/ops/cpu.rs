@@ -4,14 +4,14 @@ use anyhow::Result;
 use specflow::backend::ops::{Activation, Direction, Heads, NormKind, Op, Pairing};
 use specflow::backend::{DType, Device, Tensor};
 
-use crate::cases::attention::{AttentionCase, PagedCase};
-use crate::cases::compare::Frames;
-use crate::cases::linear::{Epilogue, LinearCase};
-use crate::cases::rope::{RotateCase, RotationsCase, Stored};
-use crate::cases::rowwise::{GatherCase, NormCase};
-use crate::cases::spectral::{SpectralCase, SpectralOp, Workspace};
-use crate::cases::stage::{Purpose, Stage};
-use crate::cases::{Case, Vectors};
+use specflow::backend::cases::attention::{AttentionCase, PagedCase};
+use specflow::backend::cases::compare::Frames;
+use specflow::backend::cases::linear::{Epilogue, LinearCase};
+use specflow::backend::cases::rope::{RotateCase, RotationsCase, Stored};
+use specflow::backend::cases::rowwise::{GatherCase, NormCase};
+use specflow::backend::cases::spectral::{SpectralCase, SpectralOp, Workspace};
+use specflow::backend::cases::stage::{Purpose, Stage};
+use specflow::backend::cases::{Case, Vectors};
 
 const HEADS: Heads = Heads { query: 4, kv: 2, size: 32 };
 

@@ -4,14 +4,14 @@ use specflow::backend::fp8::{SCALE_BLOCK, VALUES, dequantise_row, encode, quanti
 use specflow::backend::ops::{Activation, NormKind, Op, Quantise};
 use specflow::backend::{DType, Device, Tensor};
 
-use crate::cases::attention::AttentionCase;
-use crate::cases::fp8::{Fp8Case, Inputs, quantised_copy};
-use crate::cases::head_codes::Coded;
-use crate::cases::linear::{Epilogue, LinearCase};
-use crate::cases::rowwise::NormCase;
-use crate::cases::stage::{Purpose, Stage};
-use crate::cases::{Case, Vectors};
 use crate::check_all;
+use specflow::backend::cases::attention::AttentionCase;
+use specflow::backend::cases::fp8::{Fp8Case, Inputs, quantised_copy};
+use specflow::backend::cases::head_codes::Coded;
+use specflow::backend::cases::linear::{Epilogue, LinearCase};
+use specflow::backend::cases::rowwise::NormCase;
+use specflow::backend::cases::stage::{Purpose, Stage};
+use specflow::backend::cases::{Case, Vectors};
 
 on_every_device!(fp8: products, tiles, streamed, quantise, norm, gelu, attention, rows_stand_alone);
 

@@ -3,24 +3,16 @@
 use specflow::backend::ops::{Activation, Fused, Heads, Linear, Op, Pairing, Rotate};
 use specflow::backend::{Device, Quantization};
 
-use crate::cases::fp8::{Fp8Case, Inputs};
-use crate::cases::fused::{DecodeCase, NormedCase, RotatedCase};
-use crate::cases::linear::{Epilogue, LinearCase};
-use crate::cases::stage::{Purpose, Stage};
-use crate::cases::{Case, Vectors};
 use crate::check_all;
-use crate::support::in_fp8;
+use specflow::backend::cases::fp8::{Fp8Case, Inputs};
+use specflow::backend::cases::fused::{DecodeCase, NormedCase, RotatedCase};
+use specflow::backend::cases::linear::{Epilogue, LinearCase};
+use specflow::backend::cases::stage::{Purpose, Stage};
+use specflow::backend::cases::{Case, Vectors};
 
-on_every_device!(normed => |device| super::in_each_precision(device, super::check_normed));
-on_every_device!(normed_rows_stand_alone => |device| super::in_each_precision(device, super::check_normed_rows));
 on_every_device!(cases: rotated);
-on_every_device!(fp8: rotated_in_fp8);
-on_every_device!(rotated_rows_stand_alone);
-
-fn in_each_precision(device: &Device, test: fn(&Device)) {
-    test(device);
-    in_fp8(device).iter().for_each(test);
-}
+on_every_device!(normed, normed_rows_stand_alone, rotated_rows_stand_alone);
+on_every_device!(fp8: normed_in_fp8, normed_rows_stand_alone_in_fp8, rotated_in_fp8);
 
 fn normed_case(device: &Device, [rows, outputs, inputs]: [usize; 3], epilogue: Epilogue) -> NormedCase {
     let epilogue = Epilogue { streams_weights: true, ..epilogue };
@@ -30,7 +22,15 @@ fn normed_case(device: &Device, [rows, outputs, inputs]: [usize; 3], epilogue: E
     }
 }
 
-fn check_normed(device: &Device) {
+fn normed_in_fp8(device: &Device) {
+    normed(device);
+}
+
+fn normed_rows_stand_alone_in_fp8(device: &Device) {
+    normed_rows_stand_alone(device);
+}
+
+fn normed(device: &Device) {
     let mut shapes = vec![[1, 48, 4096], [3, 144, 16], [8, 32, 5120], [9, 272, 576], [16, 48, 2320], [37, 64, 1040]];
     if device.quantization() == Quantization::None {
         shapes.extend([[5, 80, 8], [11, 64, 2056]]);
@@ -42,7 +42,7 @@ fn check_normed(device: &Device) {
 }
 
 /// A row's bits are the same alone, and anywhere among rows of NaN.
-fn check_normed_rows(device: &Device) {
+fn normed_rows_stand_alone(device: &Device) {
     const KEPT: usize = 27;
     let mut stage = Stage::new(device, Purpose::Checking);
     let case = normed_case(device, [40, 2128, 4368], Epilogue::biased(Activation::None));

@@ -4,13 +4,13 @@ use specflow::backend::fp8::VALUES;
 use specflow::backend::ops::{Activation, Fused, HeadCodes, Heads, Linear, Op, Pairing, Rotate};
 use specflow::backend::{DType, Device};
 
-use crate::cases::fp8::{Fp8Case, Inputs};
-use crate::cases::fused::RotatedCase;
-use crate::cases::head_codes::Coded;
-use crate::cases::linear::{Epilogue, LinearCase};
-use crate::cases::stage::{Purpose, Stage};
-use crate::cases::{Case, Vectors};
 use crate::check_all;
+use specflow::backend::cases::fp8::{Fp8Case, Inputs};
+use specflow::backend::cases::fused::RotatedCase;
+use specflow::backend::cases::head_codes::Coded;
+use specflow::backend::cases::linear::{Epilogue, LinearCase};
+use specflow::backend::cases::stage::{Purpose, Stage};
+use specflow::backend::cases::{Case, Vectors};
 
 on_every_device!(fp8: codes_follow_their_definition, values_stay_plain);
 

@@ -2,8 +2,8 @@
 
 use specflow::backend::ops::{Activation, GATED_GROUP, Resample, Window};
 
-use crate::cases::Vectors;
-use crate::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
+use specflow::backend::cases::Vectors;
+use specflow::backend::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
 
 on_every_device!(cases: few_rows, small_widths, large, wgmma_tiles, two_products, convolution);
 

@@ -7,7 +7,6 @@
 mod support;
 
 mod attention;
-mod cases;
 mod cpu;
 mod definition;
 mod fp8;
@@ -17,14 +16,15 @@ mod linear;
 mod rope;
 mod rowwise;
 mod spectral;
+mod variants;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, anyhow};
 use specflow::backend::Device;
 
-use cases::Case;
-use cases::compare::{Frames, check};
+use specflow::backend::cases::Case;
+use specflow::backend::cases::compare::{Frames, check};
 
 fn check_one(device: &Device, case: &dyn Case) -> Result<()> {
     let expected = match device.kind() {

@@ -1,7 +1,7 @@
 use specflow::backend::ops::{HEAD_SIZES, Heads, Pairing};
 
-use crate::cases::Vectors;
-use crate::cases::rope::{RotateCase, RotationsCase, Stored};
+use specflow::backend::cases::Vectors;
+use specflow::backend::cases::rope::{RotateCase, RotationsCase, Stored};
 
 on_every_device!(cases: rotations, rotate);
 

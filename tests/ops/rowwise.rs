@@ -1,7 +1,7 @@
 use specflow::backend::ops::NormKind;
 
-use crate::cases::Vectors::{Indexed, One};
-use crate::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
+use specflow::backend::cases::Vectors::{Indexed, One};
+use specflow::backend::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
 
 on_every_device!(cases: norm, gather, argmax);
 

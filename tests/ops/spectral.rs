@@ -1,6 +1,6 @@
 use specflow::backend::ops::{BLOCK_SIDES, Direction};
 
-use crate::cases::spectral::{SpectralCase, SpectralOp, Workspace};
+use specflow::backend::cases::spectral::{SpectralCase, SpectralOp, Workspace};
 
 on_every_device!(cases: forward_dct, inverse_dct, band_to_tokens, euler_step);
 

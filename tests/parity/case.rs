@@ -27,6 +27,15 @@ pub const BF16_ERROR: [f32; 2] = [2.5, 1.5];
 const FP8_ERROR: [f32; 2] = [12.0, 8.0];
 const FP8_ATTENTION_ERROR: [f32; 2] = [12.0, 10.0];
 
+pub fn allowed_error(device: &Device) -> [f32; 2] {
+    match (device.quantization(), device.kind()) {
+        (Quantization::Fp8, _) => FP8_ERROR,
+        (Quantization::Fp8Attention, _) => FP8_ATTENTION_ERROR,
+        (Quantization::None, "cpu") => F32_ERROR,
+        (Quantization::None, _) => BF16_ERROR,
+    }
+}
+
 pub fn fixture(name: &str) -> PathBuf {
     let root = std::env::var_os("SPECFLOW_FIXTURES").map_or_else(|| test_file("fixtures"), PathBuf::from);
     root.canonicalize().unwrap().join(name)
@@ -76,21 +85,18 @@ impl Case {
 
     #[track_caller]
     pub fn check(&self, device: &Device, name: &str, found: &[f32]) {
-        let multiples = match (device.quantization(), device.kind()) {
-            (Quantization::Fp8, _) => FP8_ERROR,
-            (Quantization::Fp8Attention, _) => FP8_ATTENTION_ERROR,
-            (Quantization::None, "cpu") => F32_ERROR,
-            (Quantization::None, _) => BF16_ERROR,
-        };
-        self.check_within(multiples, name, found);
+        self.check_within(allowed_error(device), name, found);
     }
 
     #[track_caller]
-    pub fn check_within(&self, [worst, rms]: [f32; 2], name: &str, found: &[f32]) {
+    pub fn check_within(&self, multiples: [f32; 2], name: &str, found: &[f32]) {
+        self.tolerance(multiples, name).check(&format!("{} {name}", self.name), found, &self.tensor(name).1);
+    }
+
+    pub fn tolerance(&self, [worst, rms]: [f32; 2], name: &str) -> Tolerance {
         let (expected, stock) =
             (self.tensor(name).1, |kind| self.fields["bf16_error"][name][kind].as_f64().unwrap() as f32);
         let size = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
-        let tolerance = Tolerance { worst: worst * stock("max_abs"), rms: rms * stock("relative_rms") * size };
-        tolerance.check(&format!("{} {name}", self.name), found, &expected);
+        Tolerance { worst: worst * stock("max_abs"), rms: rms * stock("relative_rms") * size }
     }
 }

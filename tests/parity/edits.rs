@@ -1,7 +1,7 @@
 //! The whole edit pipeline, from given noise.
 
 use specflow::backend::Device;
-use specflow::engine::{Edit, Engine};
+use specflow::engine::{Edit, Edited, Engine, Model};
 use specflow::solver::FlowOverrides;
 use specflow::weights::Lora;
 
@@ -10,8 +10,8 @@ use crate::support::Tolerance;
 
 on_every_device!(stock_edits, an_edit_at_the_true_sizes, lightning_and_diffthinker);
 
-fn check(device: &Device, name: &'static str) {
-    let (case, mut model) = (Case::open(name), pipeline());
+pub fn run(device: &Device, case: &Case) -> Edited {
+    let mut model = Model { quantization: device.quantization(), ..pipeline() };
     let area: Option<u32> = case.get("vae_area");
     if area != model.manifest.workspace_area && area.is_some() {
         (model.manifest.workspace_area, model.manifest.encoder_area) = (area, case.get("encoder_area"));
@@ -38,10 +38,14 @@ fn check(device: &Device, name: &'static str) {
         settings,
         noise: Some(case.latent("noise")),
     };
-    let edited = Engine::load(device, &model, LIMITS).unwrap().edit(edit, || {}).unwrap();
+    Engine::load(device, &model, LIMITS).unwrap().edit(edit, || {}).unwrap()
+}
 
+fn check(device: &Device, name: &'static str) {
+    let case = Case::open(name);
+    let edited = run(device, &case);
     // The stock pipeline keeps a LoRA apart from the weights. Merged, their sum is rounded to bf16 on the CPU too.
-    let exact = device.kind() == "cpu" && model.loras.is_empty();
+    let exact = device.kind() == "cpu" && case.fields["lora"].is_null();
     case.check_within(if exact { F32_ERROR } else { BF16_ERROR }, "latent", &edited.latent.planar());
     let expected = specflow::picture::open(fixture(&format!("expected/{name}.png"))).unwrap();
     assert_eq!(edited.picture.dimensions(), expected.dimensions());

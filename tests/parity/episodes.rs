@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use specflow::backend::Device;
-use specflow::engine::{Engine, Model, Request};
+use specflow::engine::{Engine, Model, Outcome, Request};
 use specflow::weights::Folder;
 
 use crate::case::{BF16_ERROR, Case, LIMITS, fixture};
@@ -29,16 +29,24 @@ fn model(case: &Case) -> Model {
     Model::open(Folder::new(folder.path())).unwrap()
 }
 
-fn check(device: &Device, case: &Case, noisy_hops: usize) {
-    let mut engine = Engine::load(device, &model(case), LIMITS).unwrap();
-    let (mut settings, thoughts) = (engine.manifest().settings(), case.get::<Vec<String>>("thoughts"));
+pub fn run(device: &Device, case: &Case, noisy_hops: usize, forced_thoughts: Vec<String>) -> Outcome {
+    let model = Model { quantization: device.quantization(), ..model(case) };
+    let mut engine = Engine::load(device, &model, LIMITS).unwrap();
+    let mut settings = engine.manifest().settings();
     // A workspace is recorded when a thought looks at it, so the last one takes another hop.
     settings.max_hops += 1;
     let forced_noise = (0..noisy_hops).map(|hop| case.latent(&format!("noise.{hop}"))).collect();
-    let request =
-        Request { record: true, forced_noise, ..Request::new(case.picture(), case.get::<String>("query"), settings) };
-    let hops = engine.run(request, |_| {}).unwrap().hops;
+    let request = Request {
+        record: true,
+        forced_noise,
+        forced_thoughts,
+        ..Request::new(case.picture(), case.get::<String>("query"), settings)
+    };
+    engine.run(request, |_| {}).unwrap()
+}
 
+fn check(device: &Device, case: &Case, noisy_hops: usize) {
+    let (hops, thoughts) = (run(device, case, noisy_hops, Vec::new()).hops, case.get::<Vec<String>>("thoughts"));
     assert_eq!(hops.len(), thoughts.len() + 1);
     // Views are rounded to 8 bits, where the least difference can become a whole level.
     let multiples = if device.kind() == "cpu" { [0.05, 0.05] } else { BF16_ERROR };

@@ -9,6 +9,7 @@ mod support;
 mod case;
 mod edits;
 mod episodes;
+mod hopper;
 mod language;
 mod noise;
 mod parts;

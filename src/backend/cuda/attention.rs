@@ -1,17 +1,18 @@
 //! Launches `kernels/attention_*.cu`.
 
 use std::f32::consts::LOG2_E;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::Cuda;
-use super::launch::{Launch, Matrix, QuantisedRows, output_suffix};
+use super::launch::{Launch, Matrix, QuantisedRows};
 use super::memory::Allocation;
+use super::modules::Kernel;
 use super::rowwise::RotateParams;
 use super::tensor_map::TensorMap;
 use crate::backend::ops::{Attention, Heads, PagedAttention, Rotate};
-use crate::backend::{DType, Memory, Tensor};
+use crate::backend::{Memory, Tensor};
 
 const WGMMA_HEAD_SIZE: usize = 128;
 /// The rows of one warp's store box.
@@ -79,32 +80,19 @@ fn scale(heads: Heads) -> f32 {
     LOG2_E / (heads.size as f32).sqrt()
 }
 
-/// Where decoding's splits meet: a counter for each sequence and KV head, then their partial results. The layers of a
-/// program run one at a time, so all that need this many of both share it.
-pub(super) type SplitScratch = Option<([usize; 2], Rc<Allocation>)>;
+/// Where decoding's splits meet: a counter for each sequence and KV head, then their partial results. Launches run one
+/// at a time, so all that need this many of both share it.
+pub(super) type SplitScratch = ([usize; 2], Weak<Allocation>);
 
 impl Cuda {
-    pub(super) fn attention(&self, op: &Attention) -> Result<Launch> {
-        let Attention { qkv, heads, sequences, longest, output, codes } = op;
-        if self.hopper && heads.size == WGMMA_HEAD_SIZE {
-            return self.attention_wgmma(op);
-        }
-        ensure!(output.dtype() != DType::E4m3, "only Hopper's attention writes quantised rows");
-        ensure!(codes.is_none(), "only Hopper's attention reads codes");
-        let variant = |suffix| self.library.kernel("attention_mma", &format!("attention_joint_{}{suffix}", heads.size));
-        let long = (heads.size < WGMMA_HEAD_SIZE).then(|| variant("_long")).transpose()?;
-        let long =
-            long.filter(|kernel| kernel.row_tiles(*longest) * heads.query * sequences.rows() >= self.multiprocessors);
-        let kernel = long.map_or_else(|| variant(""), Ok)?;
+    pub(super) fn attention_mma(&self, kernel: Rc<Kernel>, op: &Attention) -> Result<Launch> {
+        let Attention { qkv, heads, sequences, longest, output, .. } = op;
         let grid = [kernel.row_tiles(*longest), kernel.col_tiles(heads.query_width()), sequences.rows()];
         let kv = qkv.slice_cols(heads.query_width()..heads.width());
         Launch::new(kernel, grid, AttentionParams::new(*heads, qkv, &kv, output, sequences))
     }
 
-    fn attention_wgmma(&self, op: &Attention) -> Result<Launch> {
-        let format = if op.codes.is_some() { "_fp8" } else { "" };
-        let name = format!("attention{format}_wgmma_128{}", output_suffix(&op.output));
-        let kernel = self.library.kernel("attention_wgmma", &name)?;
+    pub(super) fn attention_wgmma(&self, kernel: Rc<Kernel>, op: &Attention) -> Result<Launch> {
         let (geometry, codes) = (kernel.geometry, op.codes.as_ref());
         let codes_map =
             codes.map(|codes| TensorMap::ragged(&codes.codes, [geometry.tile_rows, WGMMA_HEAD_SIZE as u32]));
@@ -122,35 +110,29 @@ impl Cuda {
         Launch::new(kernel, [self.multiprocessors / cluster * cluster, 1, 1], params)
     }
 
-    pub(super) fn prefill_attention(&self, op: &PagedAttention) -> Result<Launch> {
-        let kernel = self.library.kernel("attention_mma", &format!("attention_prefill_{}", op.heads.size))?;
+    pub(super) fn prefill_attention(&self, kernel: Rc<Kernel>, op: &PagedAttention) -> Result<Launch> {
         let grid = [kernel.row_tiles(op.most_queries), op.heads.query, op.sequences.rows()];
         Launch::new(kernel, grid, AttentionParams::paged(op))
     }
 
-    pub(super) fn decode_attention(
-        &self,
-        rotate: &Rotate,
-        op: &PagedAttention,
-        scratch: &mut SplitScratch,
-    ) -> Result<Launch> {
+    pub(super) fn decode_attention(&self, kernel: Rc<Kernel>, rotate: &Rotate, op: &PagedAttention) -> Result<Launch> {
         let PagedAttention { heads, sequences, block_tables, .. } = op;
         // This kernel's tile is the pages of a split by the floats of a partial result.
-        let kernel = self.library.kernel("attention_decode", &format!("attention_decode_{}", heads.size))?;
         let grid @ [splits, ..] = [kernel.row_tiles(block_tables.cols()), heads.kv, sequences.rows()];
         let words =
             [sequences.rows() * heads.kv, sequences.rows() * heads.query * splits * kernel.geometry.tile_cols as usize];
-        let memory = match scratch.take() {
-            Some((held, memory)) if held == words => memory,
+        let (held, scratch) = self.split_scratch.take();
+        let memory = match scratch.upgrade() {
+            Some(memory) if held == words => memory,
             _ => Rc::new(Allocation::zeroed(&self.stream, 4 * (words[0] + words[1]).max(1))?),
         };
-        *scratch = Some((words, memory.clone()));
+        self.split_scratch.replace((words, Rc::downgrade(&memory)));
         let (arrivals, partials) = (memory.address(), memory.address() + 4 * words[0] as u64);
         let attention = AttentionParams { arrivals, partials, ..AttentionParams::paged(op) };
         let mut launch = Launch::new(kernel, grid, DecodeParams { attention, rotate: rotate.into() })?;
         launch.scratch = Some(memory);
-        launch.carveout =
-            (grid.iter().product::<usize>() <= CARVEOUT_WAVES * self.multiprocessors).then_some(DECODE_CARVEOUT);
+        let is_small = grid.iter().product::<usize>() <= CARVEOUT_WAVES * self.multiprocessors;
+        launch.carveout = (is_small && self.card.has_launch_carveout()).then_some(DECODE_CARVEOUT);
         Ok(launch)
     }
 }

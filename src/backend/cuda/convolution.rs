@@ -1,16 +1,15 @@
-//! Launches the 3 x 3 convolutions of `kernels/convolution_wgmma.cu` and `kernels/linear_mma.cu`.
+//! Launches the 3 x 3 convolutions of `kernels/convolution_wgmma.cu`.
+
+use std::rc::Rc;
 
 use anyhow::Result;
 
 use super::Cuda;
 use super::launch::Launch;
-use super::linear::LinearParams;
+use super::modules::Kernel;
 use super::tensor_map::TensorMap;
 use super::wgmma::{STAGE_BYTES, STORE_ROWS, WgmmaParams};
 use crate::backend::ops::{self, Linear, Product, Resample};
-
-/// With fewer channels or outputs than this, a wgmma tile would be mostly padding.
-const WGMMA_WIDTH: usize = 64;
 
 #[repr(C)]
 #[derive(Default)]
@@ -38,23 +37,8 @@ impl Window {
 }
 
 impl Cuda {
-    pub(super) fn convolution(&self, op: &Linear, window: ops::Window) -> Result<Launch> {
+    pub(super) fn convolution_wgmma(&self, kernel: Rc<Kernel>, op: &Linear, window: ops::Window) -> Result<Launch> {
         let Product { input, weight, output, .. } = &op.products[0];
-        // Halving would need boxes that skip pixels, and only the VAE's encoder does it.
-        let suits = input.cols().min(weight.outputs) >= WGMMA_WIDTH && window.resample != Resample::Halve;
-        if suits && self.wgmma_epilogue(op) == Some("plain") {
-            return self.convolution_wgmma(op, window);
-        }
-        let cols = if weight.outputs <= 32 { 32 } else { 64 };
-        let kernel = self.library.kernel("linear_mma", &format!("convolution_mma_128x{cols}"))?;
-        let grid = [kernel.row_tiles(output.rows()), kernel.col_tiles(weight.outputs), 1];
-        Launch::new(kernel, grid, LinearParams::from(op))
-    }
-
-    fn convolution_wgmma(&self, op: &Linear, window: ops::Window) -> Result<Launch> {
-        let Product { input, weight, output, .. } = &op.products[0];
-        let cols = if weight.outputs.next_multiple_of(96) < weight.outputs.next_multiple_of(192) { 96 } else { 192 };
-        let kernel = self.library.kernel("convolution_wgmma", &format!("convolution_wgmma_{cols}"))?;
         let (geometry, channels) = (kernel.geometry, STAGE_BYTES / input.dtype().bytes() as u32);
         let (patch, cell) =
             ([geometry.tile_rows / STORE_ROWS, STORE_ROWS], if window.resample == Resample::Double { 2 } else { 1 });

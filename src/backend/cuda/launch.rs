@@ -5,12 +5,12 @@ use std::ffi::c_void;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUlaunchAttributeID};
 
+use super::driver::{self, Stream};
 use super::memory::Allocation;
 use super::modules::Kernel;
-use crate::backend::{DType, Tensor, ops};
+use crate::backend::{Tensor, ops};
 
 /// The default is an absent tensor.
 #[repr(C)]
@@ -47,11 +47,6 @@ pub(super) struct QuantisedRows {
     pub width: i32,
 }
 
-/// What ends the name of a kernel that writes `output`.
-pub(super) fn output_suffix(output: &Tensor) -> &'static str {
-    if output.dtype() == DType::E4m3 { "_quantised" } else { "" }
-}
-
 pub(super) fn optional<'a, Source, Parameter: From<&'a Source> + Default>(source: Option<&'a Source>) -> Parameter {
     source.map(Parameter::from).unwrap_or_default()
 }
@@ -69,7 +64,7 @@ pub(super) struct Launch {
 impl Launch {
     /// `parameters` is the `repr(C)` twin of the kernel's `Params`, and points only into the op that it was made from.
     pub fn new<Parameters: 'static>(kernel: Rc<Kernel>, grid: [usize; 3], parameters: Parameters) -> Result<Self> {
-        let (ours, theirs) = (size_of::<Parameters>(), kernel.parameter_bytes);
+        let (ours, theirs) = (size_of::<Parameters>(), kernel.geometry.parameter_bytes as usize);
         ensure!(ours == theirs, "{} takes {theirs} bytes of parameters, and its launcher has {ours}", kernel.name);
         ensure!(
             grid[0] <= i32::MAX as usize && grid[1].max(grid[2]) <= u16::MAX.into(),
@@ -80,7 +75,7 @@ impl Launch {
     }
 
     pub fn name(&self) -> &str {
-        &self.kernel.name
+        self.kernel.name
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,7 +83,7 @@ impl Launch {
     }
 
     /// With `overlap` the kernel may start before the one ahead of it has finished, and waits for it by itself.
-    pub fn enqueue(&self, stream: &CudaStream, overlap: bool, carveout: Option<u32>) -> Result<()> {
+    pub fn enqueue(&self, stream: &Stream, overlap: bool, carveout: Option<u32>) -> Result<()> {
         let (geometry, _range) = (self.kernel.geometry, nvtx::range!("{}", self.kernel.name));
         let attribute = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let mut attributes = Vec::new();
@@ -115,15 +110,16 @@ impl Launch {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: geometry.shared_bytes,
-            hStream: stream.cu_stream(),
+            hStream: stream.bind()?,
             attrs: attributes.as_mut_ptr(),
             numAttrs: attributes.len() as u32,
         };
         let mut arguments = [std::ptr::from_ref(&*self.parameters).cast::<c_void>().cast_mut()];
-        let function = self.kernel.function.cu_function();
         // SAFETY: the driver copies the parameters, whose size `new` checked. Their tensors have passed the op's shape
         // checks, and outlive the launch: a program owns its ops, and memory is freed in stream order.
-        let status = unsafe { sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), std::ptr::null_mut()) };
-        status.result().with_context(|| format!("cannot launch {}", self.kernel.name))
+        let status = unsafe {
+            driver::cuLaunchKernelEx(&config, self.kernel.function, arguments.as_mut_ptr(), std::ptr::null_mut())
+        };
+        status.with_context(|| format!("cannot launch {}", self.kernel.name))
     }
 }

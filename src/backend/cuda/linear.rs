@@ -1,11 +1,13 @@
-//! Sends a linear to its kernel, and launches those of `kernels/linear_{stream,mma}.cu`.
+//! Launches the GEMVs and GEMMs of `kernels/linear_{stream,mma}.cu`.
 
-use anyhow::{Result, ensure};
+use std::rc::Rc;
+
+use anyhow::Result;
 
 use super::Cuda;
 use super::convolution::Window;
 use super::launch::{Launch, Lookup, Matrix, optional};
-use super::tiles::{Choice, Problem};
+use super::modules::Kernel;
 use crate::backend::DType;
 use crate::backend::ops::{self, Linear, Norm, NormKind};
 
@@ -73,48 +75,30 @@ pub(super) fn takes_norm(op: &Linear, norm: &Norm) -> bool {
     plain && op.streams_weights && op.window.is_none() && op.products[0].output.address() != norm.input.address()
 }
 
+/// The tiles of this many rows and columns that cover the op's outputs.
+pub(super) fn tiles(op: &Linear, [rows, cols]: [usize; 2]) -> usize {
+    let row_tiles: usize = op.products.iter().map(|product| product.output.rows().div_ceil(rows)).sum();
+    row_tiles * op.products[0].weight.outputs.div_ceil(cols)
+}
+
+pub(super) fn most_rows(op: &Linear) -> usize {
+    op.products.iter().map(|product| product.output.rows()).max().unwrap_or(0)
+}
+
 impl Cuda {
-    pub(super) fn linear(&self, op: &Linear) -> Result<Launch> {
-        if let Some(window) = op.window {
-            return self.convolution(op, window);
-        }
-        if op.streams_weights {
-            return self.stream_weights(op, None);
-        }
-        let (problem, epilogue) = (Problem::from(op), self.wgmma_epilogue(op));
-        ensure!(epilogue.is_some() || !problem.quantised_input, "no FP8 kernel of this card has such an epilogue");
-        match problem.choose(epilogue.is_some(), self.multiprocessors) {
-            Choice::Mma([tile_rows, tile_cols]) => {
-                let kernel = self.library.kernel("linear_mma", &format!("linear_mma_{tile_rows}x{tile_cols}"))?;
-                let grid = [
-                    problem.rows.iter().map(|&rows| kernel.row_tiles(rows)).sum(),
-                    kernel.col_tiles(problem.outputs),
-                    1,
-                ];
-                Launch::new(kernel, grid, LinearParams::from(op))
-            }
-            Choice::Wgmma(tile) => self.linear_wgmma(op, tile, epilogue.unwrap_or_default()),
-        }
+    pub(super) fn gemm_mma(&self, kernel: Rc<Kernel>, op: &Linear) -> Result<Launch> {
+        let row_tiles = op.products.iter().map(|product| kernel.row_tiles(product.output.rows())).sum();
+        let grid = [row_tiles, kernel.col_tiles(op.products[0].weight.outputs), 1];
+        Launch::new(kernel, grid, LinearParams::from(op))
     }
 
-    pub(super) fn normed_linear(&self, norm: &Norm, op: &Linear) -> Result<Launch> {
-        let products = vec![ops::Product { input: norm.input.clone(), ..op.products[0].clone() }];
-        self.stream_weights(&Linear { products, ..op.clone() }, Some(norm))
-    }
-
-    fn stream_weights(&self, op: &Linear, norm: Option<&Norm>) -> Result<Launch> {
-        let weight = &op.products[0].weight;
-        let most_rows = op.products.iter().map(|product| product.output.rows()).max().unwrap_or(0);
-        let capacity = if most_rows <= 8 { 8 } else { 16 };
-        let (format, normed) =
-            (if weight.quantised { "_fp8" } else { "" }, if norm.is_some() { "_normed" } else { "" });
-        let kernel = self.library.kernel("linear_stream", &format!("linear_stream_{capacity}{format}{normed}"))?;
-        let grid = [kernel.row_tiles(most_rows) * kernel.col_tiles(weight.outputs), op.products.len(), 1];
-        let params = StreamParams {
-            op: op.into(),
-            norm_weights: optional(norm.map(|norm| &norm.scale.table)),
-            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
-        };
-        Launch::new(kernel, grid, params)
+    pub(super) fn gemv(&self, kernel: Rc<Kernel>, op: &Linear, norm: Option<&Norm>) -> Result<Launch> {
+        let tiles = kernel.row_tiles(most_rows(op)) * kernel.col_tiles(op.products[0].weight.outputs);
+        let mut params = StreamParams { op: op.into(), norm_weights: Matrix::default(), epsilon: 0.0 };
+        if let Some(Norm { input, scale, epsilon, .. }) = norm {
+            params.op.products[0].input = input.into();
+            (params.norm_weights, params.epsilon) = ((&scale.table).into(), *epsilon);
+        }
+        Launch::new(kernel, [tiles, op.products.len(), 1], params)
     }
 }

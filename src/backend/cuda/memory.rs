@@ -1,10 +1,13 @@
 //! Device memory, and the pinned host memory through which every copy goes: pageable memory is ten times slower.
 
+use std::ffi::c_void;
+use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, PinnedHostSlice, result};
 
+use super::driver::{self, Owned, Stream};
 use crate::backend::{Memory, Tensor};
 
 const STAGING_BYTES: usize = 32 << 20;
@@ -14,14 +17,34 @@ const PIECE_BYTES: usize = STAGING_BYTES / 4;
 /// Freed in stream order, so it may be dropped while kernels still use it.
 pub(super) struct Allocation {
     address: u64,
-    _slice: CudaSlice<u8>,
+    stream: Arc<Stream>,
 }
 
 impl Allocation {
-    pub fn zeroed(stream: &Arc<CudaStream>, bytes: usize) -> Result<Self> {
-        let slice = stream.alloc_zeros(bytes)?;
-        let address = slice.device_ptr(stream).0;
-        Ok(Self { address, _slice: slice })
+    pub fn zeroed(stream: &Arc<Stream>, bytes: usize) -> Result<Self> {
+        // The driver gives no address for no bytes.
+        let (queue, bytes) = (stream.bind()?, bytes.max(1));
+        // SAFETY: the stream is live, and the memory is set only after it has been allocated.
+        unsafe {
+            let address = driver::output(|address| match stream.has_memory_pools {
+                true => driver::cuMemAllocAsync(address, bytes, queue),
+                false => driver::cuMemAlloc_v2(address, bytes),
+            })?;
+            let allocation = Self { address, stream: stream.clone() };
+            driver::cuMemsetD8Async(address, 0, bytes, queue).map(|()| allocation)
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: all work that uses the memory has been queued on this stream.
+        let _ = unsafe {
+            match self.stream.has_memory_pools {
+                true => self.stream.bind().and_then(|queue| driver::cuMemFreeAsync(self.address, queue)),
+                false => self.stream.synchronise().and_then(|()| driver::cuMemFree_v2(self.address)),
+            }
+        };
     }
 }
 
@@ -40,26 +63,33 @@ fn pieces(len: usize, grain: usize) -> Result<impl Iterator<Item = (usize, usize
 
 /// Writes take the next free bytes and return at once. The buffer is used again only after the stream has drained.
 pub(super) struct Staging {
-    stream: Arc<CudaStream>,
-    pinned: PinnedHostSlice<u8>,
+    stream: Arc<Stream>,
+    pinned: Owned<*mut c_void>,
     used: usize,
 }
 
 impl Staging {
-    pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        // SAFETY: every byte is written, by the host or by a copy, before it is read.
-        let pinned =
-            unsafe { stream.context().alloc_pinned_with_flags(STAGING_BYTES, 0) }.context("cannot pin host memory")?;
-        Ok(Self { stream: stream.clone(), pinned, used: 0 })
+    pub fn new(stream: &Arc<Stream>) -> Result<Self> {
+        // SAFETY: these two functions belong together.
+        let pinned = unsafe {
+            Owned::new(stream, |memory| driver::cuMemHostAlloc(memory, STAGING_BYTES, 0), driver::cuMemFreeHost)
+        };
+        Ok(Self { stream: stream.clone(), pinned: pinned.context("cannot pin host memory")?, used: 0 })
+    }
+
+    /// `range` has come from [`Self::reserve`].
+    fn bytes(&mut self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: a reserved range lies in the buffer, and no queued copy uses it.
+        unsafe { slice::from_raw_parts_mut(self.pinned.handle.cast::<u8>().add(range.start), range.len()) }
     }
 
     pub fn drain(&mut self) -> Result<()> {
-        self.stream.synchronize().context("the GPU failed")?;
+        self.stream.synchronise()?;
         self.used = 0;
         Ok(())
     }
 
-    fn reserve(&mut self, bytes: usize) -> Result<std::ops::Range<usize>> {
+    fn reserve(&mut self, bytes: usize) -> Result<Range<usize>> {
         if self.used + bytes > STAGING_BYTES {
             self.drain()?;
         }
@@ -71,10 +101,10 @@ impl Staging {
     pub fn write(&mut self, target: &Tensor, len: usize, grain: usize, fill: &dyn Fn(usize, &mut [u8])) -> Result<()> {
         for (offset, len) in pieces(len, grain)? {
             let (address, range) = (target.address() + offset as u64, self.reserve(len)?);
-            let staged = &mut self.pinned.as_mut_slice()?[range];
+            let (queue, staged) = (self.stream.bind()?, self.bytes(range));
             fill(offset, staged);
             // SAFETY: `target` holds these bytes, and `staged` is left alone until the stream has drained.
-            unsafe { result::memcpy_htod_async(address, staged, self.stream.cu_stream()) }?;
+            unsafe { driver::cuMemcpyHtoDAsync_v2(address, staged.as_ptr().cast(), len, queue) }?;
         }
         Ok(())
     }
@@ -82,16 +112,11 @@ impl Staging {
     pub fn read(&mut self, source: &Tensor, grain: usize, take: &mut dyn FnMut(usize, &[u8])) -> Result<()> {
         for (offset, len) in pieces(source.bytes(), grain)? {
             let (address, range) = (source.address() + offset as u64, self.reserve(len)?);
+            let (queue, staged) = (self.stream.bind()?, self.bytes(range.clone()).as_mut_ptr());
             // SAFETY: `source` holds these bytes, and the staged ones are read only after the stream has drained.
-            unsafe {
-                result::memcpy_dtoh_async(
-                    &mut self.pinned.as_mut_slice()?[range.clone()],
-                    address,
-                    self.stream.cu_stream(),
-                )
-            }?;
+            unsafe { driver::cuMemcpyDtoHAsync_v2(staged.cast(), address, len, queue) }?;
             self.drain()?;
-            take(offset, &self.pinned.as_slice()?[range]);
+            take(offset, self.bytes(range));
         }
         Ok(())
     }

@@ -5,24 +5,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaEvent, CudaGraph, CudaStream};
+use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+use cudarc::driver::sys::{CUevent, CUgraphExec};
 
+use super::driver::{self, Owned, Stream};
 use super::launch::Launch;
 use crate::backend::{Executable, OpTiming, instruments};
 
 pub(super) struct Launches {
-    stream: Arc<CudaStream>,
+    stream: Arc<Stream>,
     /// Each with the index of its op.
     launches: Vec<(usize, Launch)>,
     overlap: bool,
     has_run: Cell<bool>,
-    graph: OnceCell<CudaGraph>,
+    graph: OnceCell<Owned<CUgraphExec>>,
 }
 
 impl Launches {
     /// `overlap`: whether a kernel may start before the one ahead of it has finished.
-    pub fn new(stream: &Arc<CudaStream>, launches: Vec<(usize, Launch)>, overlap: bool) -> Self {
+    pub fn new(stream: &Arc<Stream>, launches: Vec<(usize, Launch)>, overlap: bool) -> Self {
         Self { stream: stream.clone(), launches, overlap, has_run: Cell::new(false), graph: OnceCell::new() }
     }
 
@@ -36,13 +37,19 @@ impl Launches {
             .try_for_each(|(index, (_, launch))| launch.enqueue(&self.stream, overlap && index > 0, carveout))
     }
 
-    fn capture(&self) -> Result<CudaGraph> {
-        self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let enqueued = self.enqueue();
-        // The capture ends even after a failure. The flags have no value for "none", and this one does nothing here.
-        let graph = self.stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
-        enqueued?;
-        graph?.context("the capture gave no graph")
+    fn capture(&self) -> Result<Owned<CUgraphExec>> {
+        let queue = self.stream.bind()?;
+        // SAFETY: each handle is made here, and is closed by the function for its type.
+        unsafe {
+            driver::cuStreamBeginCapture_v2(queue, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+            let enqueued = self.enqueue();
+            // The capture ends even after a failure.
+            let graph =
+                Owned::new(&self.stream, |graph| driver::cuStreamEndCapture(queue, graph), driver::cuGraphDestroy);
+            let graph = enqueued.and(graph)?;
+            let instantiate = |executable: &mut _| driver::cuGraphInstantiateWithFlags(executable, graph.handle, 0);
+            Owned::new(&self.stream, instantiate, driver::cuGraphExecDestroy)
+        }
     }
 }
 
@@ -56,18 +63,19 @@ impl Executable for Launches {
             Some(graph) => graph,
             None => self.capture().map(|graph| self.graph.get_or_init(|| graph))?,
         };
-        graph.launch().context("the GPU failed")
+        // SAFETY: the graph's launches belong to this program, whose ops keep their tensors alive.
+        unsafe { driver::cuGraphLaunch(graph.handle, self.stream.bind()?) }.context("the GPU failed")
     }
 
     fn run_timed(&self) -> Result<Vec<OpTiming>> {
-        self.stream.synchronize()?;
-        let (began, mut marks) = (Instant::now(), vec![mark(&self.stream)?]);
+        self.stream.synchronise()?;
+        let (began, mut marks) = (Instant::now(), vec![self.stream.mark()?]);
         for (_, launch) in &self.launches {
             launch.enqueue(&self.stream, false, None)?;
-            marks.push(mark(&self.stream)?);
+            marks.push(self.stream.mark()?);
         }
-        let timing = |((op, launch), pair): (&(usize, Launch), &[CudaEvent])| {
-            let (start, duration) = (began + between(&marks[0], &pair[0])?, between(&pair[0], &pair[1])?);
+        let timing = |((op, launch), pair): (&(usize, Launch), &[Owned<CUevent>])| {
+            let (start, duration) = (began + pair[0].since(&marks[0])?, pair[1].since(&pair[0])?);
             Ok(OpTiming { op: *op, kernel: Some(launch.name().into()), start, duration })
         };
         self.launches.iter().zip(marks.windows(2)).map(timing).collect()
@@ -79,19 +87,10 @@ impl Executable for Launches {
     }
 }
 
-fn mark(stream: &CudaStream) -> Result<CudaEvent> {
-    Ok(stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?)
-}
-
-/// Waits for both.
-fn between(start: &CudaEvent, end: &CudaEvent) -> Result<Duration> {
-    Ok(Duration::from_secs_f64(f64::from(start.elapsed_ms(end)?.max(0.0)) / 1e3))
-}
-
-pub(super) fn time(stream: &CudaStream, runs: u64, enqueue: impl Fn() -> Result<()>) -> Result<Duration> {
+pub(super) fn time(stream: &Arc<Stream>, runs: u64, enqueue: impl Fn() -> Result<()>) -> Result<Duration> {
     // One run ahead of the first mark keeps the card busy while the host queues the timed ones.
     enqueue()?;
-    let start = mark(stream)?;
+    let start = stream.mark()?;
     (0..runs).try_for_each(|_| enqueue())?;
-    between(&start, &mark(stream)?)
+    stream.mark()?.since(&start)
 }

@@ -1,16 +1,13 @@
 //! Launches the kernels that work row by row: `kernels/{norm,quantise,gather,rope,argmax}.cu`.
 
-use anyhow::{Context, Result, ensure};
+use std::rc::Rc;
+
+use anyhow::Result;
 
 use super::Cuda;
-use super::launch::{Launch, Lookup, Matrix, QuantisedRows, optional, output_suffix};
-use crate::backend::DType;
+use super::launch::{Launch, Lookup, Matrix, QuantisedRows, optional};
+use super::modules::Kernel;
 use crate::backend::ops::{Argmax, Gather, Norm, NormKind, Pairing, Quantise, Rotate, Rotations};
-
-/// The widest row of each norm kernel.
-const NORM_WIDTHS: [usize; 4] = [128, 512, 3072, 8192];
-/// These have a kernel of their own, which cannot quantise.
-const VAE_WIDTHS: [usize; 3] = [96, 192, 384];
 
 #[repr(C)]
 struct NormParams {
@@ -91,18 +88,13 @@ struct ArgmaxParams {
 }
 
 impl Cuda {
-    pub(super) fn norm(&self, op: &Norm) -> Result<Launch> {
-        let width = op.input.cols();
-        let exact = (VAE_WIDTHS.contains(&width) && op.output.dtype() != DType::E4m3).then_some(width);
-        let capacity =
-            exact.or(NORM_WIDTHS.into_iter().find(|&capacity| capacity >= width)).context("the rows are too wide")?;
-        let kernel = self.library.kernel("norm", &format!("norm_{capacity}{}", output_suffix(&op.output)))?;
+    pub(super) fn norm(&self, kernel: Rc<Kernel>, op: &Norm) -> Result<Launch> {
         let params = NormParams {
             input: (&op.input).into(),
             output: (&op.output).into(),
             scale: (&op.scale).into(),
             shift: optional(op.shift.as_ref()),
-            width: width as i32,
+            width: op.input.cols() as i32,
             centred: (op.kind == NormKind::Layer).into(),
             silu: op.silu.into(),
             epsilon: op.epsilon,
@@ -111,15 +103,13 @@ impl Cuda {
         Launch::new(kernel, grid, params)
     }
 
-    pub(super) fn quantise(&self, Quantise { input, output }: &Quantise) -> Result<Launch> {
-        let kernel = self.library.kernel("quantise", "quantise")?;
+    pub(super) fn quantise(&self, kernel: Rc<Kernel>, Quantise { input, output }: &Quantise) -> Result<Launch> {
         let output = QuantisedRows { codes: output.into(), width: input.cols() as i32 };
         let grid = [input.rows(), kernel.col_tiles(input.cols()), 1];
         Launch::new(kernel, grid, QuantiseParams { input: input.into(), output })
     }
 
-    pub(super) fn gather(&self, op: &Gather) -> Result<Launch> {
-        let kernel = self.library.kernel("gather", "gather")?;
+    pub(super) fn gather(&self, kernel: Rc<Kernel>, op: &Gather) -> Result<Launch> {
         let params = GatherParams {
             source: (&op.source).into(),
             indices: (&op.indices).into(),
@@ -133,26 +123,24 @@ impl Cuda {
         Launch::new(kernel, grid, params)
     }
 
-    pub(super) fn rotations(&self, op: &Rotations) -> Result<Launch> {
-        let (kernel, pairs) = (self.library.kernel("rope", "rotations")?, op.rates.cols());
+    pub(super) fn rotations(&self, kernel: Rc<Kernel>, op: &Rotations) -> Result<Launch> {
+        let pairs = op.rates.cols();
         let [positions, axes, rates, output] = [&op.positions, &op.axes, &op.rates, &op.output].map(Matrix::from);
         let grid = [(op.output.rows() * pairs).div_ceil(kernel.geometry.threads as usize), 1, 1];
         Launch::new(kernel, grid, RotationsParams { positions, axes, rates, output, pairs: pairs as i32 })
     }
 
-    pub(super) fn rotate(&self, op: &Rotate) -> Result<Launch> {
-        ensure!(op.codes.is_none(), "only the epilogue of Hopper's QKV product writes codes");
+    pub(super) fn rotate(&self, kernel: Rc<Kernel>, op: &Rotate) -> Result<Launch> {
         let heads = op.heads;
-        let kernel = self.library.kernel("rope", &format!("rotate_{}", (heads.size / 8).next_power_of_two()))?;
         // Values need a visit only to be moved.
         let visited = heads.query + heads.kv * if op.append.is_some() { 2 } else { 1 };
         let grid = [kernel.row_tiles(op.qkv.rows() * kernel.col_tiles(visited)), 1, 1];
         Launch::new(kernel, grid, RotateParams::from(op))
     }
 
-    pub(super) fn argmax(&self, op: &Argmax) -> Result<Launch> {
+    pub(super) fn argmax(&self, kernel: Rc<Kernel>, op: &Argmax) -> Result<Launch> {
         let params =
             ArgmaxParams { logits: (&op.logits).into(), output: (&op.output).into(), width: op.logits.cols() as i32 };
-        Launch::new(self.library.kernel("argmax", "argmax")?, [op.logits.rows(), 1, 1], params)
+        Launch::new(kernel, [op.logits.rows(), 1, 1], params)
     }
 }

@@ -1,9 +1,12 @@
 //! Launches `kernels/block_dct.cu` and `kernels/flow_step.cu`.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 
 use super::Cuda;
 use super::launch::{Launch, Matrix};
+use super::modules::Kernel;
 use crate::backend::Tensor;
 use crate::backend::ops::{BandToTokens, BlockDct, Direction, EulerStep, Spectra, dct_basis};
 
@@ -37,33 +40,31 @@ impl Transform {
 }
 
 impl Cuda {
-    pub(super) fn block_dct(&self, op: &BlockDct) -> Result<Launch> {
-        let name = if op.direction == Direction::Forward { "block_dct_forward" } else { "block_dct_inverse" };
+    pub(super) fn block_dct(&self, kernel: Rc<Kernel>, op: &BlockDct) -> Result<Launch> {
         let transform = Transform { direction: op.direction, side: op.spectra.block, gain: 1.0 };
-        self.spectral(["block_dct", name], &transform, &op.spectra, &op.jobs, &op.pictures)
+        self.spectral(kernel, &transform, &op.spectra, &op.jobs, &op.pictures)
     }
 
-    pub(super) fn band_to_tokens(&self, op: &BandToTokens) -> Result<Launch> {
+    pub(super) fn band_to_tokens(&self, kernel: Rc<Kernel>, op: &BandToTokens) -> Result<Launch> {
         let Spectra { side, block, .. } = op.spectra;
         let transform = Transform { direction: Direction::Inverse, side, gain: side as f32 / block as f32 };
-        self.spectral(["flow_step", "band_to_tokens"], &transform, &op.spectra, &op.jobs, &op.tokens)
+        self.spectral(kernel, &transform, &op.spectra, &op.jobs, &op.tokens)
     }
 
-    pub(super) fn euler_step(&self, op: &EulerStep) -> Result<Launch> {
+    pub(super) fn euler_step(&self, kernel: Rc<Kernel>, op: &EulerStep) -> Result<Launch> {
         let Spectra { side, block, .. } = op.spectra;
         let transform = Transform { direction: Direction::Forward, side, gain: block as f32 / side as f32 };
-        self.spectral(["flow_step", "euler_step"], &transform, &op.spectra, &op.jobs, &op.velocity)
+        self.spectral(kernel, &transform, &op.spectra, &op.jobs, &op.velocity)
     }
 
     fn spectral(
         &self,
-        [module, name]: [&'static str; 2],
+        kernel: Rc<Kernel>,
         transform: &Transform,
         spectra: &Spectra,
         jobs: &Tensor,
         other: &Tensor,
     ) -> Result<Launch> {
-        let kernel = self.library.kernel(module, &format!("{name}_{}", transform.side))?;
         let params = SpectralParams {
             coefficients: spectra.coefficients.address(),
             jobs: jobs.into(),

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use cudarc::driver::sys::{self, CUtensorMapDataType::*, CUtensorMapSwizzle::*};
 
+use super::driver;
 use crate::backend::{DType, Tensor};
 
 /// As in `kernels/ptx/tma.cuh`.
@@ -58,7 +59,7 @@ impl TensorMap {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: the call only reads these arrays, which are long enough for two or four axes, and fills `map`.
         let status = unsafe {
-            sys::cuTensorMapEncodeTiled(
+            driver::cuTensorMapEncodeTiled(
                 &mut map,
                 element_type,
                 sizes.len() as u32,
@@ -73,7 +74,7 @@ impl TensorMap {
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };
-        status.result().with_context(|| format!("TMA cannot describe {tensor:?}"))?;
+        status.with_context(|| format!("TMA cannot describe {tensor:?}"))?;
         Ok(Self(map.opaque))
     }
 }

@@ -5,7 +5,7 @@ use specflow::backend::DType;
 use specflow::backend::ops::{Activation, GATED_GROUP, Linear, Resample, Window};
 
 use super::{Grid, dot, read_lookup};
-use crate::cases::stage::PlainWeight;
+use specflow::backend::cases::stage::PlainWeight;
 
 fn activate(activation: Activation, values: Vec<f64>) -> Vec<f64> {
     let silu = |x: f64| x / (1.0 + (-x).exp());

@@ -9,7 +9,7 @@ use anyhow::Result;
 use specflow::backend::ops::{Lookup, Op};
 use specflow::backend::{Device, Tensor};
 
-use crate::cases::stage::{Stage, read_extent, write_extent};
+use specflow::backend::cases::stage::{Stage, read_extent, write_extent};
 
 /// Writes the op's results to its tensors, as a backend would.
 pub fn evaluate(stage: &Stage, op: Op) -> Result<()> {

@@ -1,6 +1,6 @@
+use crate::backend::ops::*;
+use crate::backend::{DType, Quantization};
 use anyhow::{Result, bail};
-use specflow::backend::ops::*;
-use specflow::backend::{DType, Quantization};
 
 use super::attention::{ATTENTION_SLACK, Pages, scoring, sensitivity};
 use super::linear::LinearCase;

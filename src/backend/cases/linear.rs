@@ -1,6 +1,6 @@
+use crate::backend::ops::{Activation, Linear, Op, Product, Weight, Window};
+use crate::backend::{DType, Tensor};
 use anyhow::Result;
-use specflow::backend::ops::{Activation, Linear, Op, Product, Weight, Window};
-use specflow::backend::{DType, Tensor};
 
 use super::stage::{Normal, Stage};
 use super::{Case, Vectors};

@@ -1,6 +1,6 @@
+use crate::backend::DType;
+use crate::backend::ops::{Argmax, Gather, Norm, NormKind, Op};
 use anyhow::Result;
-use specflow::backend::DType;
-use specflow::backend::ops::{Argmax, Gather, Norm, NormKind, Op};
 
 use super::stage::{Normal, Stage};
 use super::{Case, Vectors};

@@ -1,6 +1,6 @@
+use crate::backend::ops::{Fused, HeadCodes, Op};
+use crate::backend::{DType, fp8};
 use anyhow::{Result, bail};
-use specflow::backend::ops::{Fused, HeadCodes, Op};
-use specflow::backend::{DType, fp8};
 
 use super::Case;
 use super::attention::AttentionCase;
@@ -28,8 +28,9 @@ impl Case for Coded<AttentionCase> {
         Ok(Op::Attention(op))
     }
 
+    /// The tensor cores truncate the sums of e4m3 products, which the CPU does not.
     fn slack(&self) -> f32 {
-        self.0.slack()
+        2.0 * self.0.slack()
     }
 
     fn sensitivity(&self) -> f32 {

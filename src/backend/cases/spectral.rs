@@ -1,8 +1,8 @@
-use anyhow::Result;
-use specflow::backend::ops::{
+use crate::backend::ops::{
     BandToTokens, BlockDct, Direction, EulerStep, Op, PictureJob, Span, Spectra, Spectrum, StepJob,
 };
-use specflow::backend::{DType, Tensor};
+use crate::backend::{DType, Tensor};
+use anyhow::Result;
 
 use super::Case;
 use super::stage::{Normal, POISON, Stage};

@@ -1,4 +1,6 @@
-//! Seeded ops that can be built on any device, and the comparison of their results. The benchmarks use them too.
+//! Seeded ops that can be built on any device, and the comparison of their results.
+//!
+//! The tests, the benchmarks and the check on a user's card share them.
 
 pub mod attention;
 pub mod compare;
@@ -6,6 +8,8 @@ pub mod fp8;
 pub mod fused;
 pub mod head_codes;
 pub mod linear;
+pub mod quantised;
+mod representative;
 pub mod rope;
 pub mod rowwise;
 pub mod spectral;
@@ -13,9 +17,10 @@ pub mod stage;
 
 use std::fmt::Debug;
 
+use crate::backend::ops::Op;
 use anyhow::Result;
-use specflow::backend::ops::Op;
 
+pub use representative::representative;
 use stage::Stage;
 
 pub trait Case: Debug {

@@ -1,6 +1,6 @@
+use crate::backend::ops::{Append, HeadNorm, Heads, Op, PAGE_TOKENS, Pairing, Rotate, Rotations};
+use crate::backend::{DType, Tensor};
 use anyhow::Result;
-use specflow::backend::ops::{Append, HeadNorm, Heads, Op, PAGE_TOKENS, Pairing, Rotate, Rotations};
-use specflow::backend::{DType, Tensor};
 
 use super::stage::{Normal, Stage};
 use super::{Case, Vectors};

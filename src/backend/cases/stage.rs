@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use crate::backend::ops::{Lookup, Span, Weight};
+use crate::backend::{DType, Device, ROW_ALIGNMENT, Tensor, fp8};
 use anyhow::Result;
 use bytemuck::cast_slice;
 use half::bf16;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use specflow::backend::ops::{Lookup, Span, Weight};
-use specflow::backend::{DType, Device, ROW_ALIGNMENT, Tensor, fp8};
 
 use super::Vectors;
 
@@ -57,6 +57,21 @@ pub struct Output {
     pub origin: [usize; 2],
     /// Columns of the tensor that may end up holding anything.
     pub unspecified: Range<usize>,
+    /// For an e4m3 tensor of quantised rows, their width. Any other e4m3 tensor holds plain codes.
+    pub quantised_width: Option<usize>,
+}
+
+impl Output {
+    /// The values of the frame. Scales and padding read as zero.
+    pub fn read(&self, device: &Device) -> Result<Vec<f32>> {
+        let Some(width) = self.quantised_width else { return read_extent(device, &self.frame) };
+        let (bytes, stride) = (device.read::<u8>(&self.frame)?, self.frame.stride());
+        let mut values = vec![0.0; bytes.len()];
+        for (row, values) in bytes.chunks(stride).zip(values.chunks_mut(stride)) {
+            fp8::dequantise_row(row, &mut values[..width]);
+        }
+        Ok(values)
+    }
 }
 
 /// The values of a weight, which its packed form hides. Its rows are windows on one run of samples.
@@ -87,7 +102,7 @@ pub fn read_extent(device: &Device, tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(match tensor.dtype() {
         DType::F32 => device.read(tensor)?,
         DType::Bf16 => device.read::<bf16>(tensor)?.into_iter().map(bf16::to_f32).collect(),
-        DType::E4m3 => device.read::<u8>(tensor)?.into_iter().map(f32::from).collect(),
+        DType::E4m3 => device.read::<u8>(tensor)?.into_iter().map(|code| fp8::VALUES[usize::from(code)]).collect(),
         DType::I32 => device.read(tensor)?.into_iter().map(from_integer).collect(),
     })
 }
@@ -97,7 +112,7 @@ fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
     match dtype {
         DType::F32 => cast_slice(values).to_vec(),
         DType::Bf16 => cast_slice(&values.iter().copied().map(bf16::from_f32).collect::<Vec<_>>()).to_vec(),
-        DType::E4m3 => values.iter().map(|&byte| byte as u8).collect(),
+        DType::E4m3 => values.iter().copied().map(fp8::encode).collect(),
         DType::I32 => cast_slice(&values.iter().map(to_integer).collect::<Vec<_>>()).to_vec(),
     }
 }
@@ -220,8 +235,24 @@ impl Stage {
         unspecified: Range<usize>,
     ) -> Result<Tensor> {
         let [tensor, frame] = self.framed(dtype, shape, fill, POISON)?;
-        self.outputs.push(Output { name, frame, origin: self.origin(shape[1]), unspecified });
+        self.outputs.push(Output { name, frame, origin: self.origin(shape[1]), unspecified, quantised_width: None });
         Ok(tensor)
+    }
+
+    pub fn watch_codes(&mut self, codes: &Tensor, quantised_width: Option<usize>) {
+        self.outputs.push(Output {
+            name: "codes",
+            frame: codes.clone(),
+            origin: [0, 0],
+            unspecified: 0..0,
+            quantised_width,
+        });
+    }
+
+    pub fn quantised_output(&mut self, [rows, width]: [usize; 2]) -> Result<Tensor> {
+        let output = self.device.zeros(DType::E4m3, rows, fp8::quantised_cols(width))?;
+        self.watch_codes(&output, Some(width));
+        Ok(output)
     }
 
     /// When checking, lets `change` rewrite each row.

@@ -1,14 +1,15 @@
 //! Runs a case and bounds the error of every element that it wrote, or should have left alone.
 
+use crate::backend::ops::Op;
+use crate::backend::{DType, Device};
 use anyhow::{Result, bail, ensure};
-use specflow::backend::ops::Op;
-use specflow::backend::{DType, Device};
 
 use super::Case;
-use super::stage::{Output, POISON, Purpose, Stage, read_extent, write_extent};
+use super::stage::{Output, POISON, Purpose, Stage, write_extent};
 
-/// The largest relative error of rounding to bf16.
+/// The largest relative error of rounding to bf16, and to e4m3.
 const BF16_ROUNDING: f32 = 1.0 / 256.0;
+const E4M3_ROUNDING: f32 = 1.0 / 16.0;
 /// What a long sum in f32 gathers on the CPU.
 const CPU_F32_ROUNDING: f32 = 4e-6;
 /// Tensor cores truncate as they add.
@@ -23,7 +24,7 @@ pub struct Frames(Vec<Vec<f32>>);
 
 impl Frames {
     fn read(stage: &Stage) -> Result<Self> {
-        stage.outputs.iter().map(|output| read_extent(&stage.device, &output.frame)).collect::<Result<_>>().map(Self)
+        stage.outputs.iter().map(|output| output.read(&stage.device)).collect::<Result<_>>().map(Self)
     }
 
     /// What the outputs hold after `evaluate` has had its turn with the case on the CPU device.
@@ -34,8 +35,14 @@ impl Frames {
         Self::read(&stage)
     }
 
+    pub fn from_device(device: &Device, case: &dyn Case) -> Result<Self> {
+        let mut stage = Stage::new(device, Purpose::Checking);
+        device.compile(vec![case.build(&mut stage)?])?.run()?;
+        Self::read(&stage)
+    }
+
     pub fn from_cpu_backend(case: &dyn Case) -> Result<Self> {
-        Self::after(case, |stage, op| stage.device.compile(vec![op])?.run())
+        Self::from_device(&Device::cpu(), case)
     }
 
     pub fn bits(&self) -> Vec<u32> {
@@ -52,7 +59,8 @@ pub fn check(device: &Device, case: &dyn Case, expected: &Frames) -> Result<()> 
         let found = Frames::read(&stage)?;
         for (index, output) in stage.outputs.iter().enumerate() {
             let rounding = match (output.frame.dtype(), device.kind()) {
-                (DType::I32 | DType::E4m3, _) => 0.0,
+                (DType::I32, _) => 0.0,
+                (DType::E4m3, _) => E4M3_ROUNDING,
                 (DType::Bf16, _) => BF16_ROUNDING,
                 (DType::F32, "cpu") => CPU_F32_ROUNDING * case.sensitivity(),
                 (DType::F32, _) => GPU_F32_ROUNDING,

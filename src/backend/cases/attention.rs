@@ -1,7 +1,7 @@
 use std::iter::repeat;
 
+use crate::backend::ops::{Attention, Heads, JointSequence, Op, PAGE_TOKENS, PagedAttention, PagedSequence, Span};
 use anyhow::Result;
-use specflow::backend::ops::{Attention, Heads, JointSequence, Op, PAGE_TOKENS, PagedAttention, PagedSequence, Span};
 
 use super::Case;
 use super::stage::{Normal, Stage};

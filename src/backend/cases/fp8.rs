@@ -1,6 +1,6 @@
+use crate::backend::ops::Op;
+use crate::backend::{DType, Tensor, fp8};
 use anyhow::Result;
-use specflow::backend::ops::Op;
-use specflow::backend::{DType, Tensor, fp8};
 
 use super::Case;
 use super::linear::LinearCase;

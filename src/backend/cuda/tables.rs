@@ -1,0 +1,370 @@
+//! Every op's kernel variants, best first. A new variant is a kernel in `kernels/` and a row here.
+
+use super::Cuda;
+use super::variants::{Candidates, Family, Launcher, Listing, Row, Table, UNFUSED};
+use super::{linear, wgmma};
+use crate::backend::ops::*;
+use crate::backend::{DType, Tensor};
+
+/// Below this many inputs or outputs, wgmma's set-up costs more than it saves.
+const WGMMA_WIDTH: usize = 256;
+/// With fewer channels or outputs than this, a convolution's wgmma tile would be mostly padding.
+const WGMMA_CHANNELS: usize = 64;
+/// Costs that are only ranks. A variant that does not suit an op goes after the one that is good for any.
+const SUITS: f64 = 0.0;
+const GENERAL: f64 = 1.0;
+const UNSUITED: f64 = 2.0;
+
+fn rank(suits: bool) -> f64 {
+    if suits { SUITS } else { UNSUITED }
+}
+
+fn suffix(condition: bool, suffix: &str) -> String {
+    if condition { suffix.into() } else { String::new() }
+}
+
+fn quantised(output: &Tensor) -> String {
+    suffix(output.dtype() == DType::E4m3, "_quantised")
+}
+
+fn gemm_problem(op: &Linear) -> (String, usize) {
+    let Product { weight, output, gate, .. } = &op.products[0];
+    let traits = [
+        suffix(weight.quantised, " e4m3"),
+        suffix(op.activation != Activation::None, &format!(" {:?}", op.activation)),
+        suffix(gate.is_some(), " gated"),
+        suffix(output.dtype() != DType::Bf16, &format!(" to {:?}", output.dtype())),
+        op.window.map_or(String::new(), |window| format!(" {:?}", window.resample)),
+    ];
+    let rows = op.products.iter().map(|product| product.output.rows()).sum();
+    (format!("{}x{}{}", weight.outputs, weight.inputs, traits.concat()), rows)
+}
+
+/// All tiles of a wave take as long, so what counts is how evenly the last wave fills the card. `efficiency` is the share
+/// of the best tile's rate that this one sustains on an H100.
+fn waves(op: &Linear, multiprocessors: usize, [cols, cluster]: [usize; 2], efficiency: f64) -> f64 {
+    let waves = linear::tiles(op, [wgmma::TILE_ROWS * cluster, cols]).div_ceil(multiprocessors / cluster);
+    (waves * cols) as f64 / efficiency
+}
+
+const GEMM_WGMMA: Family<Linear> = Family {
+    name: "wgmma",
+    when: "Hopper, rows of whole 16 bytes, no f32 output; by default from 256 inputs and outputs on",
+    instance: |op| wgmma::epilogue(op).map(Into::into),
+    is_default: |op| op.products[0].weight.inputs.min(op.products[0].weight.outputs) >= WGMMA_WIDTH,
+    launch: |cuda, kernel, op| cuda.gemm_wgmma(kernel, op, None),
+    variants: &[
+        Row("wgmma_192x2", "linear_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
+        Row("wgmma_256x2", "linear_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
+        Row("wgmma_192x1", "linear_wgmma_192x1_{}", |op, sms| waves(op, sms, [192, 1], 0.95)),
+        Row("wgmma_128x1", "linear_wgmma_128x1_{}", |op, sms| waves(op, sms, [128, 1], 0.82)),
+        Row("wgmma_96x2", "linear_wgmma_96x2_{}", |op, sms| waves(op, sms, [96, 2], 0.85)),
+    ],
+};
+
+const GEMM: Table<Linear> = Table {
+    op: "gemm",
+    problem: gemm_problem,
+    families: &[
+        GEMM_WGMMA,
+        Family {
+            variants: &[
+                // The largest tile has few blocks to an SM, which only a long GEMM keeps busy.
+                Row("mma_128x64", "linear_mma_128x64", |op, sms| {
+                    rank(op.products[0].weight.inputs >= 1024 && linear::tiles(op, [128, 64]) >= sms)
+                }),
+                Row("mma_64x64", "linear_mma_64x64", |op, sms| rank(linear::tiles(op, [64, 64]) >= sms)),
+                Row("mma_32x32", "linear_mma_32x32", |_, _| GENERAL),
+            ],
+            ..always("mma", Cuda::gemm_mma)
+        },
+    ],
+};
+
+const GEMM_FP8: Table<Linear> = Table {
+    op: "gemm_fp8",
+    problem: gemm_problem,
+    families: &[Family {
+        when: "Hopper",
+        is_default: |_| true,
+        variants: &[
+            Row("wgmma_192x2", "linear_fp8_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
+            Row("wgmma_256x2", "linear_fp8_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
+            Row("wgmma_192x1", "linear_fp8_wgmma_192x1_{}", |op, sms| waves(op, sms, [192, 1], 0.95)),
+            Row("wgmma_128x1", "linear_fp8_wgmma_128x1_{}", |op, sms| waves(op, sms, [128, 1], 0.82)),
+            Row("wgmma_96x2", "linear_fp8_wgmma_96x2_{}", |op, sms| waves(op, sms, [96, 2], 0.85)),
+        ],
+        ..GEMM_WGMMA
+    }],
+};
+
+const GEMV: Table<Linear> = Table {
+    op: "gemv",
+    problem: gemm_problem,
+    families: &[Family {
+        instance: |op| Some(suffix(op.products[0].weight.quantised, "_fp8")),
+        variants: &[
+            Row("stream_8", "linear_stream_8{}", |op, _| rank(linear::most_rows(op) <= 8)),
+            Row("stream_16", "linear_stream_16{}", |_, _| GENERAL),
+        ],
+        ..always("stream", |cuda, kernel, op| cuda.gemv(kernel, op, None))
+    }],
+};
+
+const NORM_GEMV: Table<(Norm, Linear)> = Table {
+    op: "norm_gemv",
+    problem: |(_, op)| gemm_problem(op),
+    families: &[
+        Family {
+            when: "a plain RMS norm",
+            instance: |(norm, op)| {
+                linear::takes_norm(op, norm).then(|| suffix(op.products[0].weight.quantised, "_fp8"))
+            },
+            variants: &[
+                Row("stream_8", "linear_stream_8{}_normed", |(_, op), _| rank(linear::most_rows(op) <= 8)),
+                Row("stream_16", "linear_stream_16{}_normed", |_, _| GENERAL),
+            ],
+            ..always("stream", |cuda, kernel, (norm, op)| cuda.gemv(kernel, op, Some(norm)))
+        },
+        Family::UNFUSED,
+    ],
+};
+
+const QKV_WGMMA: Family<(Linear, Rotate)> = Family {
+    when: "Hopper, normed heads of 128 with adjacent pairs and no groups",
+    instance: |(op, rotate)| wgmma::takes_rotation(op, rotate).then(|| suffix(rotate.codes.is_some(), "_codes")),
+    variants: &[
+        Row("wgmma_192x2", "qkv_wgmma_192x2{}", |(op, _), sms| waves(op, sms, [192, 2], 1.0)),
+        Row("wgmma_192x1", "qkv_wgmma_192x1{}", |(op, _), sms| waves(op, sms, [192, 1], 0.95)),
+    ],
+    ..always("wgmma", |cuda, kernel, (op, rotate)| cuda.gemm_wgmma(kernel, op, Some(rotate)))
+};
+
+const QKV: Table<(Linear, Rotate)> = Table {
+    op: "qkv",
+    problem: |(op, rotate)| (format!("{} heads of {}", gemm_problem(op).0, rotate.heads.size), rotate.qkv.rows()),
+    families: &[QKV_WGMMA, Family::UNFUSED],
+};
+
+const QKV_FP8: Table<(Linear, Rotate)> = Table {
+    op: "qkv_fp8",
+    families: &[
+        Family {
+            variants: &[
+                Row("wgmma_192x2", "qkv_fp8_wgmma_192x2{}", |(op, _), sms| waves(op, sms, [192, 2], 1.0)),
+                Row("wgmma_192x1", "qkv_fp8_wgmma_192x1{}", |(op, _), sms| waves(op, sms, [192, 1], 0.95)),
+            ],
+            ..QKV_WGMMA
+        },
+        Family {
+            when: "bf16 Q/K",
+            instance: |(_, rotate)| rotate.codes.is_none().then(String::new),
+            ..Family::UNFUSED
+        },
+    ],
+    ..QKV
+};
+
+const CONVOLUTION: Table<(Linear, Window)> = Table {
+    op: "convolution",
+    problem: |(op, _)| gemm_problem(op),
+    families: &[
+        Family {
+            name: "wgmma",
+            when: "Hopper, no stride; by default from 64 channels and outputs on",
+            // Halving would need boxes that skip pixels, and only the VAE's encoder does it.
+            instance: |(op, window)| {
+                (window.resample != Resample::Halve && wgmma::epilogue(op) == Some("plain")).then(String::new)
+            },
+            is_default: |(op, _)| op.products[0].input.cols().min(op.products[0].weight.outputs) >= WGMMA_CHANNELS,
+            launch: |cuda, kernel, (op, window)| cuda.convolution_wgmma(kernel, op, *window),
+            variants: &[
+                Row("wgmma_192", "convolution_wgmma_192", |(op, _), _| {
+                    op.products[0].weight.outputs.next_multiple_of(192) as f64
+                }),
+                Row("wgmma_96", "convolution_wgmma_96", |(op, _), _| {
+                    op.products[0].weight.outputs.next_multiple_of(96) as f64
+                }),
+            ],
+        },
+        Family {
+            variants: &[
+                Row("mma_128x32", "convolution_mma_128x32", |(op, _), _| rank(op.products[0].weight.outputs <= 32)),
+                Row("mma_128x64", "convolution_mma_128x64", |_, _| GENERAL),
+            ],
+            ..always("mma", |cuda, kernel, (op, _)| cuda.gemm_mma(kernel, op))
+        },
+    ],
+};
+
+const ATTENTION_WGMMA: Family<Attention> = Family {
+    when: "Hopper, heads of 128",
+    instance: |op| Some(format!("{}{}", op.heads.size, quantised(&op.output))),
+    variants: &[Row("wgmma", "attention_wgmma_{}", |_, _| GENERAL)],
+    ..always("wgmma", Cuda::attention_wgmma)
+};
+
+const ATTENTION: Table<Attention> = Table {
+    op: "attention",
+    problem: |op| (format!("{}x{}{}", op.heads.query, op.heads.size, quantised(&op.output)), op.qkv.rows()),
+    families: &[
+        ATTENTION_WGMMA,
+        Family {
+            when: "a bf16 output",
+            instance: ATTENTION_WGMMA.instance,
+            variants: &[
+                Row("mma_128", "attention_joint_{}_long", |op, sms| {
+                    rank(op.longest.div_ceil(128) * op.heads.query * op.sequences.rows() >= sms)
+                }),
+                Row("mma_64", "attention_joint_{}", |_, _| GENERAL),
+            ],
+            ..always("mma", Cuda::attention_mma)
+        },
+    ],
+};
+
+const ATTENTION_FP8: Table<Attention> = Table {
+    op: "attention_fp8",
+    families: &[Family { variants: &[Row("wgmma", "attention_fp8_wgmma_{}", |_, _| GENERAL)], ..ATTENTION_WGMMA }],
+    ..ATTENTION
+};
+
+const DECODE_ATTENTION: Table<(Rotate, PagedAttention)> = Table {
+    op: "decode_attention",
+    problem: |(_, op)| (format!("{}/{}x{}", op.heads.query, op.heads.kv, op.heads.size), op.sequences.rows()),
+    families: &[
+        Family {
+            instance: |(_, op)| Some(op.heads.size.to_string()),
+            variants: &[Row("split_kv", "attention_decode_{}", |_, _| GENERAL)],
+            ..always("split_kv", |cuda, kernel, (rotate, op)| cuda.decode_attention(kernel, rotate, op))
+        },
+        Family::UNFUSED,
+    ],
+};
+
+const NORM: Table<Norm> = Table {
+    op: "norm",
+    problem: |op| (format!("{}{}", op.input.cols(), quantised(&op.output)), op.input.rows()),
+    families: &[
+        Family {
+            when: "the VAE's widths of 96, 192 and 384, in bf16",
+            instance: |op| {
+                [96, 192, 384]
+                    .contains(&op.input.cols())
+                    .then(|| format!("{}{}", op.input.cols(), quantised(&op.output)))
+            },
+            variants: &[Row("exact", "norm_{}", |_, _| GENERAL)],
+            ..always("exact", Cuda::norm)
+        },
+        Family {
+            when: "widths up to 8,192",
+            instance: |op| {
+                let capacity = [128, 512, 3072, 8192].into_iter().find(|&capacity| capacity >= op.input.cols())?;
+                Some(format!("{capacity}{}", quantised(&op.output)))
+            },
+            variants: &[Row("padded", "norm_{}", |_, _| GENERAL)],
+            ..always("padded", Cuda::norm)
+        },
+    ],
+};
+
+/// The table of an op that has one variant.
+macro_rules! single {
+    ($op:literal, $variant:literal, $kernel:literal, $launch:expr $(, $instance:expr)?) => {
+        Table {
+            op: $op,
+            problem: |_| (String::new(), 0),
+            families: &[Family {
+                $(instance: $instance,)?
+                variants: &[Row($variant, $kernel, |_, _| GENERAL)],
+                ..always($variant, $launch)
+            }],
+        }
+    };
+}
+
+const PREFILL_ATTENTION: Table<PagedAttention> =
+    single!("prefill_attention", "mma", "attention_prefill_{}", Cuda::prefill_attention, |op| Some(
+        op.heads.size.to_string()
+    ));
+const ROPE: Table<Rotate> = single!("rope", "plain", "rotate_{}", Cuda::rotate, |op| {
+    op.codes.is_none().then(|| (op.heads.size / 8).next_power_of_two().to_string())
+});
+const ROPE_TABLE: Table<Rotations> = single!("rope_table", "plain", "rotations", Cuda::rotations);
+const QUANTISE: Table<Quantise> = single!("quantise", "plain", "quantise", Cuda::quantise);
+const GATHER: Table<Gather> = single!("gather", "plain", "gather", Cuda::gather);
+const ARGMAX: Table<Argmax> = single!("argmax", "plain", "argmax", Cuda::argmax);
+const BLOCK_DCT: Table<BlockDct> = single!("block_dct", "plain", "block_dct_{}", Cuda::block_dct, |op| {
+    Some(format!("{}_{}", if op.direction == Direction::Forward { "forward" } else { "inverse" }, op.spectra.block))
+});
+const BAND_TO_TOKENS: Table<BandToTokens> =
+    single!("band_to_tokens", "plain", "band_to_tokens_{}", Cuda::band_to_tokens, |op| Some(
+        op.spectra.side.to_string()
+    ));
+const EULER_STEP: Table<EulerStep> =
+    single!("euler_step", "plain", "euler_step_{}", Cuda::euler_step, |op| Some(op.spectra.side.to_string()));
+
+/// A default family that applies to every op of its table, before its variants are filled in.
+const fn always<Op>(name: &'static str, launch: Launcher<Op>) -> Family<Op> {
+    Family { name, when: "always", instance: |_| Some(String::new()), is_default: |_| true, launch, variants: &[] }
+}
+
+impl<Op> Family<Op> {
+    const UNFUSED: Self = Self {
+        variants: &[Row(UNFUSED, "", |_, _| GENERAL)],
+        ..always(UNFUSED, |_, _, _| unreachable!("its parts are launched in its place"))
+    };
+}
+
+pub(super) fn candidates(op: &Op, sms: usize) -> Candidates {
+    let is_fp8 = |op: &Linear| op.products[0].input.dtype() == DType::E4m3;
+    match op {
+        Op::Linear(op) if let Some(window) = op.window => CONVOLUTION.candidates(&(op.clone(), window), sms),
+        Op::Linear(op) if op.streams_weights => GEMV.candidates(op, sms),
+        Op::Linear(op) => if is_fp8(op) { GEMM_FP8 } else { GEMM }.candidates(op, sms),
+        Op::Attention(op) => if op.codes.is_some() { ATTENTION_FP8 } else { ATTENTION }.candidates(op, sms),
+        Op::PagedAttention(op) => PREFILL_ATTENTION.candidates(op, sms),
+        Op::Norm(op) => NORM.candidates(op, sms),
+        Op::Rotate(op) => ROPE.candidates(op, sms),
+        Op::Rotations(op) => ROPE_TABLE.candidates(op, sms),
+        Op::Quantise(op) => QUANTISE.candidates(op, sms),
+        Op::Gather(op) => GATHER.candidates(op, sms),
+        Op::Argmax(op) => ARGMAX.candidates(op, sms),
+        Op::BlockDct(op) => BLOCK_DCT.candidates(op, sms),
+        Op::BandToTokens(op) => BAND_TO_TOKENS.candidates(op, sms),
+        Op::EulerStep(op) => EULER_STEP.candidates(op, sms),
+        Op::Fused(pair) => match (**pair).clone() {
+            Fused::NormLinear(norm, op) => NORM_GEMV.candidates(&(norm, op), sms),
+            Fused::LinearRotate(op, rotate) => if is_fp8(&op) { QKV_FP8 } else { QKV }.candidates(&(op, rotate), sms),
+            Fused::RotateAttention(rotate, op) => DECODE_ATTENTION.candidates(&(rotate, op), sms),
+        },
+    }
+}
+
+pub fn listings() -> Vec<Listing> {
+    macro_rules! all {
+        ($($table:ident),+) => { [$($table.listings()),+].into_iter().flatten().collect() };
+    }
+    all!(
+        GEMM,
+        GEMM_FP8,
+        GEMV,
+        NORM_GEMV,
+        QKV,
+        QKV_FP8,
+        CONVOLUTION,
+        ATTENTION,
+        ATTENTION_FP8,
+        PREFILL_ATTENTION,
+        DECODE_ATTENTION,
+        NORM,
+        ROPE,
+        ROPE_TABLE,
+        QUANTISE,
+        GATHER,
+        ARGMAX,
+        BLOCK_DCT,
+        BAND_TO_TOKENS,
+        EULER_STEP
+    )
+}
