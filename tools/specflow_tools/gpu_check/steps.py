@@ -1,0 +1,130 @@
+"""What is checked and measured, the most important first."""
+
+import importlib.util
+import json
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..files import FIXTURES, REPOSITORY, Json
+from .package import SUITES
+from .runner import Step
+
+QUANTIZATIONS = {"bf16": [], "fp8": ["--quantization=fp8"], "fp8-attention": ["--quantization=fp8-attention"]}
+
+
+def lacks_program(name: str) -> str | None:
+    return None if shutil.which(name) else f"{name} is not on PATH"
+
+
+def lacks_pytorch() -> str | None:
+    missing = [name for name in ("torch", "diffusers", "transformers") if not importlib.util.find_spec(name)]
+    return f"Python has no {', '.join(missing)}" if missing else None
+
+
+def no_test_ran(output: str) -> str | None:
+    return None if re.search(r"test result: ok\. [1-9]", output) else "no test ran"
+
+
+def failed_kernels(output: str) -> str | None:
+    diagnosis = json.loads(output)
+    if diagnosis["device"] != "cuda":
+        return str(diagnosis["gpu"])
+    return ", ".join(kernel for kernel, failure in diagnosis["checks"].items() if failure) or None
+
+
+def unsolved_levels(output: str) -> str | None:
+    summary = json.loads(output)
+    return None if summary["solved"] == summary["count"] else f"{summary['solved']} of {summary['count']} solved"
+
+
+def self_check(folder: Path) -> Step:
+    return Step("self-check", 300, [folder / "specflow", "doctor", "--recheck", "--json"], failed_kernels)
+
+
+@dataclass(frozen=True)
+class Steps:
+    # It has the binaries, and takes whatever the steps write.
+    folder: Path
+    diagnosis: Json
+    # Sizes that the emulator can run.
+    is_toy: bool
+
+    @property
+    def is_hopper(self) -> bool:
+        return "Hopper" in self.diagnosis["gpu"]
+
+    def specflow(self, *arguments: str | Path) -> list[str | Path]:
+        return [self.folder / "specflow", *arguments, "--device=cuda"]
+
+    def python(self, module: str, *arguments: str | Path) -> list[str | Path]:
+        return [sys.executable, "-m", f"specflow_tools.{module}", *arguments]
+
+    def tests(self, suite: str, *filters: str) -> list[str | Path]:
+        skipped = [] if self.is_hopper else ["--skip", "cuda_fp8"]
+        return [self.folder / suite, "--ignored", "--test-threads=1", *skipped, *filters]
+
+    def measure(self, command: str, target: str, quantization: str, *flags: str) -> list[str | Path]:
+        toy = ["--width=16", "--text-tokens=16", "--new-tokens=2", "--steps=1", "--runs=1"]
+        sizes = toy if self.is_toy else ["--shape=paper", "--runs=3"]
+        return self.specflow(command, target, "--json", *sizes, *QUANTIZATIONS[quantization], *flags)
+
+    def needs_hopper(self, quantization: str) -> str | None:
+        return None if self.is_hopper or quantization == "bf16" else "FP8 needs Hopper"
+
+    def bench(self, target: str, quantization: str, *flags: str) -> Step:
+        name, command = " ".join([target, *flags, quantization]), self.measure("bench", target, quantization, *flags)
+        return Step(name, 60, command, obstacle=self.needs_hopper(quantization))
+
+    def peers(self, limit_seconds: int, *flags: str) -> Step:
+        toy: list[str | Path] = ["--device=cpu", "--model", FIXTURES / "edit", "--width=32", "--targets=vae"]
+        command = self.python("peers", "--binary", self.folder / "specflow", "--runs=3", *flags, *toy * self.is_toy)
+        return Step(" ".join(["peers", *flags]), limit_seconds, command, obstacle=lacks_pytorch())
+
+    def short(self, levels: Sequence[Path]) -> Iterator[Step]:
+        toy_filters = {"ops": "gather::cuda", "engine": "34_gb", "parity": "transformer_2509::cuda"}
+        for suite in SUITES:
+            filters = [toy_filters[suite]] if self.is_toy else ["cuda", "portable"]
+            yield Step(f"{suite} tests", 120, self.tests(suite, *filters), no_test_ran)
+        # This one test launches every kernel.
+        sanitised = ["compute-sanitizer", "--error-exitcode=1", *self.tests("ops", "cuda_variants")]
+        yield Step("memcheck", 90, sanitised, no_test_ran, obstacle=lacks_program("compute-sanitizer"))
+        generated = ["--task=lake", "--size=3", "--count=1"] if self.is_toy else ["--task=lake", "--size=8"]
+        yield Step("generated levels", 30, self.specflow("eval", "--json", *generated), unsolved_levels)
+        for folder in levels:
+            yield Step(f"levels in {folder.name}", 30, self.specflow("eval", "--json", folder), unsolved_levels)
+        # Winners go to a cache of their own, so that the other steps time the defaults.
+        tuned = {"SPECFLOW_CACHE_DIR": str(self.folder / "tuned")}
+        for quantization in ("bf16", "fp8"):
+            options: Json = {"environment": tuned, "obstacle": self.needs_hopper(quantization)}
+            yield Step(f"tune {quantization}", 60, self.measure("tune", "hop", quantization), **options)
+            yield Step(f"hop tuned {quantization}", 60, self.measure("bench", "hop", quantization), **options)
+        for target in ("hop", "edit"):
+            yield from (self.bench(target, quantization) for quantization in QUANTIZATIONS)
+        yield self.peers(180, "--no-tuned")
+
+    def long(self) -> Iterator[Step]:
+        stack, blocks, tiny = self.folder / "stack", self.folder / "blocks", ["--tiny"] * self.is_toy
+        pytorch = lacks_pytorch()
+        for quantization in ("bf16", "fp8"):
+            yield self.bench("hop", quantization, "--batch=2" if self.is_toy else "--batch=16")
+        yield self.batch()
+        yield Step("write blocks", 600, self.python("paper_shapes", "blocks", blocks, *tiny), obstacle=pytorch)
+        parts = [f"{test}::cuda" for test in ("with_one_picture", "transformer_2509", "parts::vae")]
+        fixtures = {"SPECFLOW_FIXTURES": str(blocks)}
+        yield Step("full-width blocks", 300, self.tests("parity", *parts), no_test_ran, fixtures, pytorch)
+        yield Step("write stack", 900, self.python("paper_shapes", "stack", stack, *tiny), obstacle=pytorch)
+        parts = ["--model", str(stack), "--controller", str(stack / "controller")]
+        load = self.specflow("bench", "load", "--json", "--runs=1", *parts, *["--width=32"] * self.is_toy)
+        yield Step("load bf16", 600, load, obstacle=pytorch)
+        yield self.peers(1200)
+
+    def batch(self) -> Step:
+        rows, level = self.folder / "rows.jsonl", (REPOSITORY / "tests" / "golden" / "maze8.txt").read_text()
+        count, level = (2, "SG") if self.is_toy else (4000, level)
+        rows.write_text("".join(json.dumps({"custom_id": row, "level": level}) + "\n" for row in range(count)))
+        command = self.specflow("batch", "-i", rows, "-o", self.folder / "results.jsonl", "--max-num-seqs=128")
+        return Step(f"batch of {count} levels", 120, command, samples_utilisation=not lacks_program("nvidia-smi"))
