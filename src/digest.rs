@@ -1,6 +1,7 @@
 //! A short hash that is the same on every machine and in every release.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,11 @@ impl Digest {
     pub fn number(self) -> u64 {
         u64::from_be_bytes(self.0)
     }
+}
+
+/// Another at each call and in each process.
+pub fn random_seed() -> u64 {
+    Digest::of("").seed(RandomState::new().hash_one(()))
 }
 
 impl AsRef<[u8]> for Digest {

@@ -1,7 +1,7 @@
 //! Files that appear whole or not at all.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use tempfile::NamedTempFile;
@@ -21,4 +21,9 @@ pub fn write(path: &Path, content: &[u8]) -> io::Result<()> {
     let staged = stage(path)?;
     io::Write::write_all(&mut staged.as_file(), content)?;
     publish(staged, path).map(drop)
+}
+
+pub fn is_out_of_space(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge))
 }
