@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use safetensors::Dtype::BF16;
 use serde_json::{Value, json};
+use specflow::backend::Device;
+use specflow::engine::{Engine, Limits, Model};
 use specflow::weights::{Checkpoint, Folder, Hub};
 
 use crate::mock_hub::{COMMIT, Fault, MockHub, TOKEN, blob_name};
@@ -194,13 +196,120 @@ fn the_token_stays_out_of_messages() {
 fn a_broken_download_never_passes_for_whole_and_is_resumed() {
     for fault in [Fault::None, Fault::IgnoresRanges] {
         let hub = hub();
-        hub.state().fault = Fault::CutOff(100);
+        hub.state().fault = Fault::EndsAt(400);
         assert_refused(open_vae(&hub), &[VAE, "broke off"]);
         assert!(!snapshot(&hub, VAE).exists() && !cached(&hub, "blobs").join(blob_name(VAE, &shard("conv"))).exists());
         hub.state().fault = fault;
         assert_weight(&open_vae(&hub).unwrap(), "conv", &[20, 20], &weight().values);
         assert_eq!(hub.requests().last().unwrap().headers["range"], "bytes=400-");
     }
+}
+
+#[test]
+fn transfers_that_make_progress_may_break_any_number_of_times() {
+    let hub = hub();
+    hub.state().fault = Fault::CutOff(30);
+    assert_weight(&open_vae(&hub).unwrap(), "conv", &[20, 20], &weight().values);
+}
+
+#[test]
+fn a_busy_hub_is_waited_for_as_long_as_it_asks_but_not_for_ever() {
+    let mut hub = hub();
+    // Only a client that follows the header can finish.
+    hub.settings.retry_delay = Duration::from_secs(1 << 20);
+    hub.state().fault = Fault::Busy(100);
+    assert_refused(hub.locate("org/model"), &["429"]);
+    hub.state().fault = Fault::Busy(3);
+    let vae = hub.locate("org/model/vae").unwrap();
+    hub.state().fault = Fault::Busy(3);
+    Checkpoint::open(&vae).unwrap();
+}
+
+#[test]
+fn a_lost_connection_is_waited_for_only_if_the_hub_has_answered() {
+    let hub = hub();
+    hub.state().fault = Fault::Away(1);
+    assert_refused(hub.locate("org/model"), &["cannot reach"]);
+    let vae = hub.locate("org/model/vae").unwrap();
+    hub.state().fault = Fault::Away(3);
+    Checkpoint::open(&vae).unwrap();
+}
+
+#[test]
+fn a_refused_token_is_named() {
+    let hub = hub();
+    hub.state().fault = Fault::Answers(401);
+    assert_refused(hub.locate("org/model"), &["token has expired"]);
+}
+
+#[test]
+fn the_partial_file_of_another_process_is_copied_and_never_written_to() {
+    let (hub, content) = (hub(), shard("conv"));
+    let theirs = write(&cached(&hub, "blobs"), &format!("{}.incomplete", blob_name(VAE, &content)), &content[..300]);
+    let still_open = fs::File::open(&theirs).unwrap();
+    assert_weight(&open_vae(&hub).unwrap(), "conv", &[20, 20], &weight().values);
+    assert_eq!(hub.requests().last().unwrap().headers["range"], "bytes=300-");
+    assert_eq!((still_open.metadata().unwrap().len(), fs::read_dir(cached(&hub, "blobs")).unwrap().count()), (300, 1));
+}
+
+#[test]
+fn requests_go_through_the_proxy_unless_their_host_is_exempt() {
+    let (mut hub, proxy) = (hub(), hub());
+    hub.settings.proxy = Some(proxy.settings.endpoint.clone());
+    assert!(hub.locate("org/model").is_err() && !proxy.requests().is_empty());
+    hub.assert_not_asked();
+    hub.settings.no_proxy = "localhost, 127.0.0.1".into();
+    open_vae(&hub).unwrap();
+    proxy.assert_not_asked();
+}
+
+fn language_model_hub() -> MockHub {
+    let names =
+        ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"];
+    let contents = names.map(|name| fs::read(Path::new("tests/fixtures/qwen2").join(name)).unwrap());
+    MockHub::new(&names.into_iter().zip(contents.iter().map(Vec::as_slice)).collect::<Vec<_>>())
+}
+
+#[test]
+fn too_little_memory_shows_before_any_weights_are_downloaded() {
+    let hub = language_model_hub();
+    let mut config: Value = serde_json::from_slice(&hub.state().files["config.json"]).unwrap();
+    config["num_hidden_layers"] = 200.into();
+    hub.state().files.insert("config.json".into(), config.to_string().into());
+    let (model, limits) = (
+        Model::open(hub.locate("org/model").unwrap()).unwrap(),
+        Limits { max_model_len: 1 << 28, ..Limits::default() },
+    );
+    assert_refused(Engine::load(&Device::cpu(), &model, limits), &["too little cpu memory"]);
+    assert!(hub.requests().iter().all(|request| !request.target.ends_with(".safetensors")));
+}
+
+#[test]
+fn a_model_has_one_identity_on_the_hub_and_on_disk() {
+    let identity = |folder| Model::open(folder).unwrap().identity().unwrap();
+    let on_hub = identity(language_model_hub().locate("org/model").unwrap());
+    assert_eq!(on_hub, identity(Folder::new("tests/fixtures/qwen2")));
+    assert_ne!(on_hub, identity(Folder::new("tests/fixtures/llama")));
+}
+
+#[test]
+fn a_large_files_hash_is_remembered_until_the_file_changes() {
+    let mut hub = hub();
+    hub.settings.assets = Some(hub.cache.path().join("assets"));
+    let (folder, mut content) = (hub.cache.path().join("local"), vec![b'a'; 16 << 20]);
+    let identity = || {
+        let folder = hub.locate(folder.to_str().unwrap()).unwrap();
+        folder.text("large").and_then(|_| folder.identity()).unwrap()
+    };
+    let path = write(&folder, "large", &content);
+    let (first, modified) = (identity(), path.metadata().unwrap().modified().unwrap());
+    assert_eq!(identity(), first);
+    let entry = fs::read_dir(hub.cache.path().join("assets/specflow/sha256")).unwrap().next().unwrap().unwrap();
+    fs::write(entry.path(), "0".repeat(64)).unwrap();
+    let planted = identity();
+    content[12_345_678] = b'b';
+    fs::File::options().write(true).open(write(&folder, "large", &content)).unwrap().set_modified(modified).unwrap();
+    assert!(planted != first && ![first, planted].contains(&identity()));
 }
 
 #[test]

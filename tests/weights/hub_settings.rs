@@ -42,3 +42,17 @@ fn an_empty_variable_counts_as_unset() {
         assert_eq!((settings.is_offline, settings.endpoint.as_str()), (is_offline, "https://huggingface.co"));
     }
 }
+
+#[test]
+fn the_token_can_be_withheld() {
+    assert_eq!(settings(&[("HF_TOKEN", "given"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).token, None);
+}
+
+#[test]
+fn the_proxy_of_the_endpoints_scheme_comes_first() {
+    let variables =
+        [("all_proxy", "socks5://a"), ("HTTPS_PROXY", "b"), ("https_proxy", "c"), ("HF_ENDPOINT", "http://d")];
+    for (count, proxy) in (1..).zip(["socks5://a", "b", "c", "socks5://a"]) {
+        assert_eq!(settings(&variables[..count]).proxy.unwrap(), proxy);
+    }
+}

@@ -27,6 +27,12 @@ pub enum Fault {
     None,
     /// Sends only this many bytes of any large file.
     CutOff(usize),
+    /// Never sends more of a large file than its first bytes, this many.
+    EndsAt(usize),
+    /// Refuses this many requests first.
+    Busy(usize),
+    /// Hangs up on this many requests first.
+    Away(usize),
     IgnoresRanges,
     WrongContent,
     HangsUp,
@@ -69,7 +75,11 @@ impl MockHub {
         let settings = HubSettings {
             endpoint: format!("http://{address}/"),
             cache: Some(cache.path().into()),
+            assets: None,
             token: Some(TOKEN.into()),
+            proxy: None,
+            no_proxy: String::new(),
+            retry_delay: Duration::ZERO,
             is_offline: false,
             update_timeout: Some(Duration::from_secs(120)),
         };
@@ -123,6 +133,16 @@ impl State {
             Fault::HangsUp => return,
             Fault::StaysSilent => return self.unanswered.push(stream),
             Fault::CutOff(bytes) if is_large(&request.target) => bytes.min(body.len()),
+            Fault::EndsAt(bytes) if is_large(&request.target) && !request.headers.contains_key("range") => {
+                bytes.min(body.len())
+            }
+            Fault::EndsAt(_) if is_large(&request.target) => 0,
+            Fault::Away(left @ 1..) => return self.fault = Fault::Away(left - 1),
+            Fault::Busy(left @ 1..) => {
+                self.fault = Fault::Busy(left - 1);
+                let refusal = "HTTP/1.1 429 -\r\nretry-after: 0\r\ncontent-length: 0\r\nconnection: close\r\n\r\n";
+                return drop(stream.write_all(refusal.as_bytes()));
+            }
             _ => body.len(),
         };
         let head =

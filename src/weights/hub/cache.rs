@@ -1,11 +1,15 @@
 //! One repository's part of the cache, laid out as `huggingface_hub` does it.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use sysinfo::System;
+
 use super::id::is_commit;
 use super::listing::Listing;
+use crate::digest::{Digest, random_seed};
+use crate::staging;
 
 pub struct Cache {
     folder: PathBuf,
@@ -26,7 +30,7 @@ impl Cache {
     pub fn save_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
         // Python takes a ref without a snapshot for damage.
         fs::create_dir_all(self.snapshot(commit))?;
-        self.write_whole(&self.folder.join("refs").join(revision), commit.as_bytes())
+        write_whole(&self.folder.join("refs").join(revision), commit.as_bytes())
     }
 
     pub fn listing(&self, commit: &str) -> Option<Listing> {
@@ -34,7 +38,7 @@ impl Cache {
     }
 
     pub fn save_listing(&self, commit: &str, listing: &Listing) -> io::Result<()> {
-        self.write_whole(&self.listing_path(commit), &serde_json::to_vec_pretty(listing)?)
+        write_whole(&self.listing_path(commit), &serde_json::to_vec_pretty(listing)?)
     }
 
     fn listing_path(&self, commit: &str) -> PathBuf {
@@ -54,40 +58,61 @@ impl Cache {
         self.folder.join("blobs").join(hash)
     }
 
-    /// Waits for whoever else is downloading this blob, and holds them off until the result is dropped.
-    pub fn lock_blob(&self, hash: &str) -> io::Result<File> {
+    /// Waits for whoever else is downloading this blob, and holds them off until the lock is dropped.
+    ///
+    /// Cluster file systems may have no locks, or locks that hold on one host only. So the draft's name is that of this
+    /// host, or a random one if the lock does not even hold here.
+    pub fn lock_blob(&self, hash: &str) -> io::Result<(File, PathBuf)> {
         let path = self.locks.join(format!("{hash}.lock"));
         create_parent(&path)?;
         create_parent(&self.blob(hash))?;
-        let file = File::options().append(true).create(true).open(path)?;
-        // Some cluster file systems have no locks. The hash check still keeps a bad blob out.
-        file.lock().ok();
-        Ok(file)
+        let open = || File::options().append(true).create(true).open(&path);
+        let lock = open()?;
+        let holds = lock.lock().is_ok() && matches!(open()?.try_lock(), Err(TryLockError::WouldBlock));
+        let owner =
+            System::host_name().ok().filter(|_| holds).map_or_else(random_seed, |host| Digest::of(host).number());
+        Ok((lock, self.blob(&format!("{hash}.{owner:016x}.incomplete"))))
     }
 
-    /// Makes a blob the file `path` of a snapshot.
+    /// Starts `draft` as a copy of the longest one of its blob, whose owner may still be writing to it.
+    pub fn copy_longest_draft(&self, hash: &str, draft: &Path) -> io::Result<()> {
+        let length = |path: &Path| path.metadata().map_or(0, |metadata| metadata.len());
+        match self.drafts(hash).max_by_key(|path| length(path)).filter(|longest| length(longest) > length(draft)) {
+            Some(longest) => io::copy(&mut File::open(longest)?, &mut File::create(draft)?).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Only once the blob is whole, which is where the owner of a draft looks if that has gone.
+    pub fn remove_drafts(&self, hash: &str) {
+        self.drafts(hash).for_each(|draft| _ = fs::remove_file(draft));
+    }
+
+    fn drafts(&self, hash: &str) -> impl Iterator<Item = PathBuf> {
+        let names =
+            fs::read_dir(self.blob("")).into_iter().flatten().flatten().flat_map(|file| file.file_name().into_string());
+        names.filter(move |name| name.starts_with(hash) && name.ends_with(".incomplete")).map(|name| self.blob(&name))
+    }
+
+    /// Makes a blob the file `path` of a snapshot, in one step and in place of whatever is there.
     pub fn link(&self, hash: &str, commit: &str, path: &Path) -> io::Result<()> {
         let link = self.snapshot(commit).join(path);
         create_parent(&link)?;
-        // A link whose blob was deleted would be in the way.
-        fs::remove_file(&link).ok();
         #[cfg(unix)]
         {
-            let to_repository = PathBuf::from("../".repeat(path.components().count() + 1));
-            if std::os::unix::fs::symlink(to_repository.join("blobs").join(hash), &link).is_ok() {
-                return Ok(());
+            let target = Path::new(&"../".repeat(path.components().count() + 1)).join("blobs").join(hash);
+            let make = |staged: &Path| std::os::unix::fs::symlink(&target, staged);
+            if let Ok(staged) = tempfile::Builder::new().make_in(&self.folder, make) {
+                return Ok(staged.persist(link)?);
             }
         }
         fs::rename(self.blob(hash), link)
     }
+}
 
-    /// Other processes see the whole file or none of it.
-    fn write_whole(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        create_parent(path)?;
-        let draft = self.folder.join(format!("{}.incomplete", std::process::id()));
-        fs::write(&draft, bytes)?;
-        fs::rename(draft, path)
-    }
+fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    create_parent(path)?;
+    staging::write(path, bytes)
 }
 
 fn create_parent(path: &Path) -> io::Result<()> {

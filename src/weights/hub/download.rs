@@ -5,13 +5,15 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::client::Client;
+use super::id::hexadecimal;
 use super::listing::ListedFile;
+use super::retry::{backoff, pause};
+use crate::staging;
 
-const ATTEMPTS: usize = 4;
 const BUFFER_BYTES: usize = 1 << 20;
 const ANNOUNCED_BYTES: u64 = 100 << 20;
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
@@ -27,29 +29,45 @@ pub struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// Carries on from whatever an earlier run left.
-    pub fn save_as(&self, blob: &Path) -> Result<()> {
-        let draft_path = blob.with_extension("incomplete");
-        let mut draft = File::options().read(true).write(true).create(true).truncate(false).open(&draft_path)?;
+    /// Carries on from whatever is in `draft_path`, which no other process may write to.
+    pub fn save_as(&self, draft_path: &Path, blob: &Path) -> Result<()> {
+        let mut draft = File::options().read(true).write(true).create(true).truncate(false).open(draft_path)?;
         let bar = ProgressBar::new(self.listed.size).with_style(ProgressStyle::with_template(BAR)?);
         let bar = BARS.add(bar.with_message(self.path.display().to_string()).with_finish(ProgressFinish::AndClear));
         // A log would otherwise fall silent for many minutes.
         if bar.is_hidden() && self.listed.size >= ANNOUNCED_BYTES {
             eprintln!("downloading {} ({})", self.path.display(), HumanBytes(self.listed.size));
         }
-        for attempt in 1.. {
-            let held = draft.metadata()?.len();
-            // Failing to get an answer ends the download, and a transfer that breaks off is tried again.
-            let rest = (held < self.listed.size).then(|| self.client.file(self.commit, self.path, held)).transpose()?;
-            let received = rest.map_or(Ok(()), |(start, body)| self.receive(&mut draft, start, body, &bar));
-            match received.and_then(|()| self.verify(&mut draft)) {
-                Ok(()) => break,
-                Err(error) if attempt == ATTEMPTS => return Err(error),
-                Err(_) => {}
+        // What an earlier run left may be damaged, so a wrong hash earns one more try from the start.
+        for _ in 0..2 {
+            self.complete(&mut draft, &bar)?;
+            if self.has_listed_hash(&mut draft)? {
+                draft.sync_all()?;
+                return Ok(fs::rename(draft_path, blob)?);
+            }
+            draft.set_len(0)?;
+        }
+        bail!("its content does not have the hash that the hub lists")
+    }
+
+    /// Gives up only after several transfers in a row that get no further.
+    fn complete(&self, draft: &mut File, bar: &ProgressBar) -> Result<()> {
+        let waits = || backoff(self.client.settings.retry_delay);
+        let (mut furthest, mut waits_left) = (draft.metadata()?.len(), waits());
+        while furthest < self.listed.size {
+            let (start, body) = self.client.file(self.commit, self.path, draft.metadata()?.len())?;
+            let (received, held) = (self.receive(draft, start, body, bar), draft.metadata()?.len());
+            match received {
+                Err(error) if staging::is_out_of_space(&error) => return Err(error),
+                // A server that cannot resume starts again each time, so a transfer can end earlier than the last.
+                Err(error) if held <= furthest => {
+                    let cause = format!("{}: {error:#}", self.path.display());
+                    pause(waits_left.next().ok_or(error)?, &cause);
+                }
+                _ => (furthest, waits_left) = (held, waits()),
             }
         }
-        draft.sync_all()?;
-        Ok(fs::rename(draft_path, blob)?)
+        Ok(())
     }
 
     fn receive(&self, draft: &mut File, start: u64, body: impl Read, bar: &ProgressBar) -> Result<()> {
@@ -63,8 +81,7 @@ impl Download<'_> {
         Ok(())
     }
 
-    /// Empties a draft with the wrong content.
-    fn verify(&self, draft: &mut File) -> Result<()> {
+    fn has_listed_hash(&self, draft: &mut File) -> Result<bool> {
         draft.rewind()?;
         let (mut digest, mut reader) = (self.listed.digest(), BufReader::with_capacity(BUFFER_BYTES, &*draft));
         while let chunk @ [_, ..] = reader.fill_buf()? {
@@ -72,11 +89,6 @@ impl Download<'_> {
             let length = chunk.len();
             reader.consume(length);
         }
-        let hash: String = digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        if hash != self.listed.hash() {
-            draft.set_len(0)?;
-        }
-        ensure!(hash == self.listed.hash(), "its content does not have the hash that the hub lists");
-        Ok(())
+        Ok(hexadecimal(digest.finish()) == self.listed.hash())
     }
 }

@@ -51,6 +51,10 @@ pub fn is_hash(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
 }
 
+pub fn hexadecimal(hash: impl AsRef<[u8]>) -> String {
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 pub fn is_commit(text: &str) -> bool {
     is_hash(text, 40)
 }

@@ -5,18 +5,20 @@ mod client;
 mod download;
 mod id;
 mod listing;
+mod retry;
 mod settings;
 mod snapshot;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 
 use cache::Cache;
 use client::Client;
-pub(super) use id::HubId;
 use id::Repository;
+pub(super) use id::{HubId, hexadecimal, is_hash};
 pub use settings::HubSettings;
 pub(super) use snapshot::Snapshot;
 
@@ -44,11 +46,15 @@ impl Hub {
         HUB.clone()
     }
 
+    pub(super) fn assets(&self) -> Option<&Path> {
+        self.settings.assets.as_deref()
+    }
+
     pub(super) fn snapshot(&self, repository: &Repository) -> Result<Arc<Snapshot>> {
         let mut snapshots = self.snapshots.lock().unwrap_or_else(PoisonError::into_inner);
         if !snapshots.contains_key(repository) {
             let root = self.settings.cache.as_ref().context("there is no home folder for the cache: set HF_HOME")?;
-            let (cache, client) = (Cache::new(root, &repository.name), Client::new(&self.settings, &repository.name));
+            let (cache, client) = (Cache::new(root, &repository.name), Client::new(&self.settings, &repository.name)?);
             snapshots.insert(repository.clone(), Snapshot::open(repository.clone(), cache, client)?.into());
         }
         Ok(snapshots[repository].clone())

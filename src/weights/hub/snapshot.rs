@@ -82,17 +82,28 @@ impl Snapshot {
             let (hash, commit) = (listed.hash(), self.commit.as_str());
             let blob = self.cache.blob(hash);
             let unwritable = || format!("cannot write {}", blob.display());
-            let _lock = self.cache.lock_blob(hash).with_context(unwritable)?;
+            let (_lock, draft) = self.cache.lock_blob(hash).with_context(unwritable)?;
             // Whoever held the lock may have done the work.
             if !self.is_cached(path) {
                 if !blob.exists() {
-                    let download = Download { client: &self.client, commit, path, listed };
-                    download.save_as(&blob).with_context(|| format!("cannot download {}", path.display()))?;
+                    // Its owner may have finished since it was listed, and a download can start from nothing.
+                    self.cache.copy_longest_draft(hash, &draft).ok();
+                    let saved = Download { client: &self.client, commit, path, listed }.save_as(&draft, &blob);
+                    // A process that the lock does not hold off may have been faster.
+                    if !blob.exists() {
+                        saved.with_context(|| format!("cannot download {}", path.display()))?;
+                    }
                 }
+                self.cache.remove_drafts(hash);
                 self.cache.link(hash, commit, path).with_context(unwritable)?;
             }
         }
         Ok(self.cached_path(path))
+    }
+
+    /// The hub lists one for each large file.
+    pub fn listed_sha256(&self, path: &Path) -> Option<String> {
+        self.listing().ok()?.files.get(path)?.lfs_sha256.clone()
     }
 
     pub fn fetch_all(&self, paths: &[PathBuf]) -> Result<()> {
