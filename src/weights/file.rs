@@ -36,6 +36,7 @@ impl TensorFile {
 }
 
 /// A tensor as it lies in its file, at any alignment.
+#[derive(Clone)]
 pub struct RawTensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,

@@ -56,14 +56,18 @@ impl Stored {
     /// Decodes what all bands share, and returns what computes one of them.
     fn band_filler(&self) -> impl Fn(usize, &mut [f32]) + Sync {
         let (cols, band_elements) = (self.cols(), self.band_elements());
-        let factors: Vec<_> = self.updates.iter().map(Update::factors).collect();
+        let adders: Vec<_> = self.updates.iter().map(|update| update.adder(cols)).collect();
+        let kept_share = 1.0 - self.updates.iter().map(Update::replaced_share).sum::<f32>();
         move |band, values| {
             let first = band * band_elements;
             self.raw.decode(first, values);
             if let Some(scale) = &self.scale {
                 scale.apply(first / cols, cols, values);
             }
-            factors.iter().for_each(|factors| factors.add_to(first / cols, values));
+            if kept_share != 1.0 {
+                values.iter_mut().for_each(|value| *value *= kept_share);
+            }
+            adders.iter().for_each(|add| add(first / cols, values));
         }
     }
 }

@@ -185,6 +185,52 @@ fn several_loras_add_up_on_a_scaled_fp8_weight_and_are_rounded_once() {
 }
 
 #[test]
+fn differences_and_whole_tensors_follow_the_strength() {
+    let [weight, bias, other, other_bias] = [(&SHAPE[..], 0), (&SHAPE[..1], 1), (&SHAPE, 2), (&SHAPE[..1], 3)]
+        .map(|(shape, seed)| Tensor::random(BF16, shape, seed));
+    let model = Model::new(&named(&[("img_in.weight", &weight), ("img_in.bias", &bias)]));
+    for (keys, kept) in [
+        (["diffusion_model.img_in.diff", "diffusion_model.img_in.diff_b"], 1.0),
+        (["base_model.model.img_in.weight", "base_model.model.img_in.base_layer.bias"], 0.75),
+    ] {
+        let path = model.write("lora", serialize(&named(&[(keys[0], &other), (keys[1], &other_bias)]), &[]));
+        let checkpoint = model.open(&[Lora { path, strength: 0.25 }]).unwrap();
+        let mix = |own: &Tensor, other: &Tensor| -> Vec<f64> {
+            own.values.iter().zip(&other.values).map(|(own, other)| kept * own + 0.25 * other).collect()
+        };
+        assert_weight(&checkpoint, "img_in", &SHAPE, &mix(&weight, &other));
+        let found = Loader::new(&Device::cpu(), &checkpoint).floats("img_in.bias", &SHAPE[..1]).unwrap();
+        assert!(
+            found
+                .iter()
+                .zip(mix(&bias, &other_bias))
+                .all(|(&found, expected)| (f64::from(found) - expected).abs() < 1e-6)
+        );
+    }
+}
+
+#[test]
+fn lycoris_scales_a_kronecker_product_only_if_a_factor_has_a_rank() {
+    // Tall enough for several bands of rows.
+    let (case, outer) = (Case::shaped("img_in", &[210, 700]), Tensor::random(F32, &[3, 20], 5));
+    let (whole, pair, alpha) =
+        (Tensor::random(F32, &[70, 35], 6), Pair::new(F32, &[70, 35], RANK), Tensor::scalar(2.0));
+    for (second, inner) in [
+        (named(&[("lycoris_img_in.lokr_w2", &whole)]), whole.values.clone()),
+        (
+            named(&[("img_in.lokr_w2_a", &pair.up), ("img_in.lokr_w2_b", &pair.down)]),
+            pair.added_to(&[0.0; 70 * 35], 0.5),
+        ),
+    ] {
+        let tensors = [named(&[("img_in.lokr_w1", &outer), ("img_in.alpha", &alpha)]), second].concat();
+        let product = |row: usize, col: usize| outer.values[row / 70 * 20 + col / 35] * inner[row % 70 * 35 + col % 35];
+        let expected: Vec<_> =
+            (0..).zip(&case.weight.values).map(|(at, value)| value + product(at / 700, at % 700)).collect();
+        assert_weight(&case.open(&tensors, &[]).unwrap(), "img_in", &[210, 700], &expected);
+    }
+}
+
+#[test]
 fn a_dry_run_merges_nothing_and_counts_as_use() {
     let case = Case::new(MODULE);
     let checkpoint = case.open(&case.pair.keyed(&format!("{MODULE}.lora_*.weight")), &[]).unwrap();
@@ -206,8 +252,10 @@ fn a_key_that_cannot_be_merged_is_named() {
     for (key, cause) in [
         ("img_in.dora_scale", "DoRA"),
         ("img_in.lora_magnitude_vector.weight", "DoRA"),
-        ("img_in.lokr_w1", "LoKr"),
-        ("lycoris_img_in.lora_down.weight", "LyCORIS"),
+        ("img_in.lokr_w1", "no other LoKr factor"),
+        ("img_in.hada_w1_a", "LoHa"),
+        ("img_in.diff", "does not fit"),
+        ("img_in.diff_b", "matches no weight"),
         ("img_in.lora_B.bias", "bias"),
         ("text_encoder.layers.0.q_proj.lora_A.weight", "text encoder"),
         ("lora_te_layers_0_q_proj.lora_down.weight", "text encoder"),
@@ -266,6 +314,7 @@ fn a_peft_adapter_needs_a_config_that_can_be_merged() {
         (json!({"peft_type": "ADALORA"}), "ADALORA"),
         (json!({"init_lora_weights": "pissa_niter_4"}), "pissa"),
         (json!({"alora_invocation_tokens": [1]}), "aLoRA"),
+        (json!({"layer_replication": [[0, 1], [0, 1]]}), "layer_replication"),
         (json!({"alpha_pattern": {"to_(": 1}}), "to_("),
         (json!({"lora_alpha": "high"}), "high"),
     ] {

@@ -11,9 +11,19 @@ use super::PEFT_CONFIG;
 use crate::weights::Folder;
 
 const DIFFUSERS_HEADER: &str = "lora_adapter_metadata";
-const PEFT_DEFAULT_ALPHA: f64 = 8.0;
+/// PEFT's default for both the alpha and the rank.
+const PEFT_DEFAULT: f64 = 8.0;
 /// These initialisations change the base model, so their adapters do not fit the published weights.
-const BASE_CHANGING_INITS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+const BASE_CHANGING_INITS: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
+/// These settings make a variant that cannot be merged as a LoRA.
+const VARIANTS: [(&str, &str); 6] = [
+    ("alora_invocation_tokens", "aLoRA"),
+    ("arrow_config", "Arrow"),
+    ("kasa_config", "KaSA"),
+    ("layer_replication", "a model with repeated layers"),
+    ("use_bdlora", "BD-LoRA"),
+    ("use_qalora", "QA-LoRA"),
+];
 
 pub enum AlphaRule {
     Config(Config),
@@ -45,53 +55,78 @@ impl AlphaRule {
     }
 }
 
-/// `r` and `rank_pattern` are left out, because each tensor shows its rank.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Fields {
     peft_type: Option<String>,
+    /// LoKr calls it `alpha`.
+    #[serde(alias = "alpha")]
     lora_alpha: Option<f64>,
+    r: Option<f64>,
+    rank_pattern: Option<Map<String, Value>>,
     alpha_pattern: Option<Map<String, Value>>,
     use_rslora: bool,
     init_lora_weights: Value,
-    alora_invocation_tokens: Value,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+/// A number that may differ from module to module.
+struct ByModule {
+    default: f64,
+    /// The first that matches a module overrides the default.
+    patterns: Vec<(Regex, f64)>,
+}
+
+impl ByModule {
+    fn new(default: Option<f64>, patterns: Option<Map<String, Value>>) -> Result<Self> {
+        let pattern = |(key, value): (&String, &Value)| {
+            let regex = Regex::new(&format!(r"^(.*\.)?({key})$"));
+            regex.ok().zip(value.as_f64()).with_context(|| format!("the pattern {key} is malformed"))
+        };
+        let patterns = patterns.iter().flatten().map(pattern).collect::<Result<_>>()?;
+        Ok(Self { default: default.unwrap_or(PEFT_DEFAULT), patterns })
+    }
+
+    fn get(&self, module: &str) -> Result<f64> {
+        for (pattern, value) in &self.patterns {
+            if pattern.is_match(module).with_context(|| format!("cannot match {pattern} against {module}"))? {
+                return Ok(*value);
+            }
+        }
+        Ok(self.default)
+    }
 }
 
 pub struct Config {
-    alpha: f64,
-    /// The first that matches a module overrides its alpha.
-    patterns: Vec<(Regex, f64)>,
+    alpha: ByModule,
+    rank: ByModule,
     is_rank_stabilised: bool,
 }
 
 impl Config {
     fn new(fields: Fields) -> Result<Self> {
         let method = fields.peft_type.as_deref().unwrap_or("LORA");
-        ensure!(method == "LORA", "peft_type is {method}, and only LORA is supported");
-        ensure!(fields.alora_invocation_tokens.is_null(), "alora_invocation_tokens is set, and aLoRA cannot be merged");
+        ensure!(matches!(method, "LORA" | "LOKR"), "peft_type is {method}, and only LORA and LOKR are supported");
+        for (name, variant) in VARIANTS {
+            let is_unset = fields.others.get(name).is_none_or(|value| value.is_null() || value == false);
+            ensure!(is_unset, "{name} is set, and {variant} cannot be merged");
+        }
         let init = fields.init_lora_weights.as_str().unwrap_or_default();
         ensure!(
             !BASE_CHANGING_INITS.iter().any(|name| init.starts_with(name)),
             "init_lora_weights is {init}, which changes the base model: convert the adapter to a plain LoRA"
         );
-        let pattern = |(key, alpha): (&String, &Value)| {
-            let regex = Regex::new(&format!(r"^(.*\.)?({key})$"));
-            regex.ok().zip(alpha.as_f64()).with_context(|| format!("the alpha_pattern entry {key} is malformed"))
-        };
         Ok(Self {
-            alpha: fields.lora_alpha.unwrap_or(PEFT_DEFAULT_ALPHA),
-            patterns: fields.alpha_pattern.iter().flatten().map(pattern).collect::<Result<_>>()?,
+            alpha: ByModule::new(fields.lora_alpha, fields.alpha_pattern)?,
+            rank: ByModule::new(fields.r, fields.rank_pattern)?,
             is_rank_stabilised: fields.use_rslora,
         })
     }
 
-    pub fn scale(&self, module: &str, rank: f64) -> Result<f64> {
-        let divisor = if self.is_rank_stabilised { rank.sqrt() } else { rank };
-        for (pattern, alpha) in &self.patterns {
-            if pattern.is_match(module).with_context(|| format!("cannot match alpha_pattern against {module}"))? {
-                return Ok(alpha / divisor);
-            }
-        }
-        Ok(self.alpha / divisor)
+    /// `rank` is what the tensors show. Unlike LyCORIS, PEFT also scales whole LoKr factors, by the config's rank.
+    pub fn scale(&self, module: &str, rank: Option<f64>) -> Result<f64> {
+        let rank = rank.map_or_else(|| self.rank.get(module), Ok)?;
+        Ok(self.alpha.get(module)? / if self.is_rank_stabilised { rank.sqrt() } else { rank })
     }
 }

@@ -2,6 +2,7 @@
 
 mod alpha;
 mod keys;
+mod parts;
 mod targets;
 mod update;
 
@@ -13,9 +14,12 @@ use anyhow::{Context, Error, Result, bail, ensure};
 
 use super::Folder;
 use super::file::{RawTensor, TensorFile};
+use crate::digest::Digest;
 use alpha::AlphaRule;
-use keys::{Key, Role};
+use keys::{Key, PEFT_PREFIX, Role};
+use parts::Parts;
 use targets::Targets;
+use update::Change;
 pub(super) use update::Update;
 
 pub(super) const PEFT_CONFIG: &str = "adapter_config.json";
@@ -43,12 +47,36 @@ impl FromStr for Lora {
     }
 }
 
-/// The tensors of one module by [`Role`], each with its key.
-type Parts = [Option<(Key, RawTensor)>; 3];
-
 impl Lora {
     /// What this adapter adds to each of `weights` that it names.
     pub(super) fn updates(&self, weights: &BTreeMap<String, RawTensor>) -> Result<Vec<(String, Update)>> {
+        let (_, tensors, rule) = self.open()?;
+        let mut updates = Vec::new();
+        for (name, mut parts) in group_by_weight(tensors, &Targets::new(weights.keys()))? {
+            let (alpha, changes) = (parts.take(Role::Alpha), parts.into_changes()?);
+            if let Some((key, _)) = alpha.as_ref().filter(|_| changes.is_empty()) {
+                bail!("{key} has no down matrix to go with it");
+            }
+            let read = |(key, alpha): (Key, RawTensor)| alpha.scalar().with_context(|| format!("cannot use {key}"));
+            let alpha = alpha.map(read).transpose()?;
+            for (key, change) in changes {
+                change.check(&weights[name].shape).with_context(|| format!("cannot merge {key}"))?;
+                let scale = (f64::from(self.strength) * scale(&key, &change, alpha, &rule)?) as f32;
+                ensure!(scale.is_finite(), "the alpha and strength of {key} give it the scale {scale}");
+                updates.push((name.to_owned(), Update { change, scale }));
+            }
+        }
+        ensure!(!updates.is_empty(), "it has no adapters");
+        Ok(updates)
+    }
+
+    /// Of all the files that applying it reads.
+    pub fn identity(&self) -> Result<Digest> {
+        let identify = || self.open()?.0.identity();
+        identify().with_context(|| format!("cannot read the LoRA {}", self.path.display()))
+    }
+
+    fn open(&self) -> Result<(Folder, BTreeMap<String, RawTensor>, AlphaRule)> {
         ensure!(self.path.exists(), "it does not exist");
         let (mut folder, mut name) = (self.path.as_path(), self.path.file_name().unwrap_or_default());
         if folder.is_dir() {
@@ -57,35 +85,21 @@ impl Lora {
             folder = folder.parent().unwrap_or(folder);
         }
         let folder = Folder::new(folder);
-        let file = TensorFile::open(&folder.join(name))?;
-        let modules = group_by_weight(file.tensors, &Targets::new(weights.keys()))?;
-        ensure!(!modules.is_empty(), "it has no adapters");
+        let TensorFile { tensors, metadata } = TensorFile::open(&folder.join(name))?;
         // A config beside a file of another dialect belongs to some other adapter.
-        let is_peft = name == PEFT_WEIGHTS || modules.values().flatten().flatten().any(|(key, _)| key.is_peft);
-        let rule = AlphaRule::find(&file.metadata, is_peft.then_some(&folder))?;
-        let update = |(name, parts): (&str, Parts)| Ok((name.to_owned(), self.update(parts, &weights[name], &rule)?));
-        modules.into_iter().map(update).collect()
+        let is_peft = name == PEFT_WEIGHTS || tensors.keys().any(|name| name.starts_with(PEFT_PREFIX));
+        let rule = AlphaRule::find(&metadata, is_peft.then_some(&folder))?;
+        Ok((folder, tensors, rule))
     }
+}
 
-    fn update(&self, parts: Parts, weight: &RawTensor, rule: &AlphaRule) -> Result<Update> {
-        let (key, down, up, alpha) = match parts {
-            [Some((key, down)), Some((_, up)), alpha] => (key, down, up, alpha),
-            [Some((key, _)), None, _] => bail!("{key} has no up matrix (lora_B) to go with it"),
-            [None, Some((key, _)), _] | [None, None, Some((key, _))] => {
-                bail!("{key} has no down matrix (lora_A) to go with it")
-            }
-            [None, None, None] => unreachable!("a module is listed for one of its parts"),
-        };
-        let rank = update::rank(&down, &up, &weight.shape).with_context(|| format!("cannot merge {key}"))? as f64;
-        let scale = match (alpha, rule) {
-            (Some((key, alpha)), _) => alpha.scalar().with_context(|| format!("cannot use {key}"))? / rank,
-            (None, AlphaRule::Config(config)) => config.scale(&key.module, rank)?,
-            (None, AlphaRule::Rank) => 1.0,
-            (None, AlphaRule::Lost) => bail!("{key} is a PEFT key, whose alpha needs {PEFT_CONFIG} beside the file"),
-        };
-        let scale = (f64::from(self.strength) * scale) as f32;
-        ensure!(scale.is_finite(), "the alpha and strength of {key} give it the scale {scale}");
-        Ok(Update { down, up, scale })
+fn scale(key: &Key, change: &Change, alpha: Option<f64>, rule: &AlphaRule) -> Result<f64> {
+    let rank = change.rank().map(|rank| rank as f64);
+    match (change, alpha, rule) {
+        (Change::Difference(_) | Change::Replacement(_), ..) | (_, None, AlphaRule::Rank) => Ok(1.0),
+        (_, Some(alpha), _) => Ok(rank.map_or(1.0, |rank| alpha / rank)),
+        (_, None, AlphaRule::Config(config)) => config.scale(&key.module, rank),
+        (_, None, AlphaRule::Lost) => bail!("{key} is a PEFT key, whose alpha needs {PEFT_CONFIG} beside the file"),
     }
 }
 
@@ -102,15 +116,11 @@ fn group_by_weight<'a>(
     let mut first_adapter = None;
     for (name, tensor) in tensors {
         let key = Key::parse(name)?;
-        if key.role != Role::Alpha {
+        if matches!(key.role, Role::Down | Role::Up) {
             let first = first_adapter.get_or_insert_with(|| key.adapter.clone());
             ensure!(*first == key.adapter, "{key} belongs to a second adapter in the file: save each on its own");
         }
-        let part = &mut modules.entry(targets.weight_of(&key)?).or_default()[key.role as usize];
-        if let Some((twin, _)) = part {
-            bail!("{key} and {twin} are two spellings of one tensor");
-        }
-        *part = Some((key, tensor));
+        modules.entry(targets.weight_of(&key)?).or_default().insert(key, tensor)?;
     }
     Ok(modules)
 }

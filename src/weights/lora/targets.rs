@@ -3,31 +3,25 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, bail};
+use itertools::Itertools;
 
 use super::keys::Key;
 
 /// Trainers, and versions of transformers, nest the same modules under different ones of these.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "diffusion_model", "transformer"];
 
-/// The names of weights, by their module with its dots flattened: splitting a kohya name on underscores is ambiguous.
+/// The names of tensors, by those names with their dots flattened: splitting a kohya name on underscores is ambiguous.
 pub struct Targets<'a>(HashMap<String, Vec<&'a str>>);
 
 impl<'a> Targets<'a> {
     pub fn new(tensor_names: impl Iterator<Item = &'a String>) -> Self {
-        let mut weights = HashMap::<_, Vec<_>>::new();
-        for name in tensor_names {
-            if let Some(module) = name.strip_suffix(".weight") {
-                weights.entry(flattened(module)).or_default().push(name.as_str());
-            }
-        }
-        Self(weights)
+        Self(tensor_names.map(|name| (flattened(name), name.as_str())).into_group_map())
     }
 
     pub fn weight_of(&self, key: &Key) -> Result<&'a str> {
-        let is_meant = |name: &&str| {
-            key.is_flattened || unwrapped(name, '.').strip_suffix(".weight") == Some(unwrapped(&key.module, '.'))
-        };
-        let mut weights = self.0.get(&flattened(&key.module)).into_iter().flatten().copied().filter(is_meant);
+        let wanted = format!("{}.{}", key.module, key.parameter);
+        let is_meant = |name: &&str| key.is_flattened || unwrapped(name, '.') == unwrapped(&wanted, '.');
+        let mut weights = self.0.get(&flattened(&wanted)).into_iter().flatten().copied().filter(is_meant);
         match (weights.next(), weights.next()) {
             (Some(weight), None) => Ok(weight),
             (Some(first), Some(second)) => bail!("{key} could mean {first} or {second}"),
@@ -36,8 +30,8 @@ impl<'a> Targets<'a> {
     }
 }
 
-fn flattened(module: &str) -> String {
-    unwrapped(&module.replace('.', "_"), '_').to_owned()
+fn flattened(name: &str) -> String {
+    unwrapped(&name.replace('.', "_"), '_').to_owned()
 }
 
 fn unwrapped(mut name: &str, separator: char) -> &str {
