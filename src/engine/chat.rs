@@ -2,30 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result};
 
-use super::{Ending, Sampling};
+use super::{Sampling, generation_config};
+use crate::models::chat_template::{ChatTemplate, Part};
 use crate::models::language::LanguageModel;
 use crate::models::prompt::{Picture, Prompt, Prompter};
-use crate::models::tokenizer::{ChatTemplate, Part, Role};
+use crate::models::tokenizer::Role;
 use crate::weights::Folder;
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum OneOrMany {
-    One(u32),
-    Many(Vec<u32>),
-}
-
-#[derive(Deserialize)]
-struct GenerationConfig {
-    eos_token_id: OneOrMany,
-    #[serde(default)]
-    do_sample: bool,
-    #[serde(flatten)]
-    sampling: Sampling,
-}
 
 pub(super) struct Chat {
     pub prompter: Arc<Prompter>,
@@ -39,16 +23,15 @@ pub(super) struct Chat {
 impl Chat {
     pub fn read(model: &LanguageModel, folder: &Folder, processor: &Folder, max_model_len: usize) -> Result<Self> {
         let LanguageModel { config, prompter, .. } = model;
-        let name = if folder.contains("generation_config.json") { "generation_config.json" } else { "config.json" };
-        let GenerationConfig { eos_token_id, do_sample, sampling } = folder.json(name)?;
-        let mut stop_tokens = match eos_token_id {
-            OneOrMany::One(id) => vec![id],
-            OneOrMany::Many(ids) => ids,
-        };
+        let (mut stop_tokens, sampling) = generation_config::read(folder)?;
+        let template = ChatTemplate::read(processor, prompter.sees_pictures())?;
+        // Fine-tuning a base model often changes the tokenizer's stop token, and leaves the config's as it was.
+        if let Some(token) = template.special_tokens.get("eos_token")
+            && let [id] = prompter.tokenizer.encode(token)?[..]
+        {
+            stop_tokens.push(id);
+        }
         stop_tokens.retain(|&id| (id as usize) < config.vocab_size);
-        ensure!(!stop_tokens.is_empty(), "{} has no eos_token_id within the vocabulary", folder.join(name));
-        let sampling = Sampling { temperature: if do_sample { sampling.temperature } else { 0.0 }, ..sampling };
-        let template = ChatTemplate::read(processor)?;
         Ok(Self { prompter: prompter.clone(), template, stop_tokens, sampling, max_model_len })
     }
 
@@ -58,13 +41,15 @@ impl Chat {
 
     /// The tokens of each text as a whole reply.
     pub fn replies(&self, texts: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<Vec<u32>>> {
-        texts
-            .into_iter()
-            .map(|text| Ok([self.prompter.tokenizer.encode_text(text.as_ref())?, vec![self.stop_tokens[0]]].concat()))
-            .collect()
+        let reply = |text: &str| {
+            let stop = self.stop_tokens.first().context("the model has no stop token, so it cannot pick a choice")?;
+            Ok([self.prompter.tokenizer.encode_text(text)?, vec![*stop]].concat())
+        };
+        texts.into_iter().map(|text| reply(text.as_ref())).collect()
     }
 
-    pub fn text(&self, tokens: &[u32], ending: Ending) -> Result<String> {
-        self.prompter.tokenizer.decode(&tokens[..tokens.len() - usize::from(ending == Ending::Stop)])
+    pub fn text(&self, tokens: &[u32]) -> Result<String> {
+        let has_stop_token = tokens.last().is_some_and(|last| self.stop_tokens.contains(last));
+        self.prompter.tokenizer.decode(&tokens[..tokens.len() - usize::from(has_stop_token)])
     }
 }

@@ -10,7 +10,6 @@ use super::sizing::fit;
 use super::{FlowSettings, Manifest};
 use crate::flow::Detail;
 use crate::models::prompt::{Picture, Prompt, Prompter};
-use crate::models::tokenizer::HOLE;
 
 /// What a hop is to draw.
 pub(super) struct Brief<'a> {
@@ -45,7 +44,7 @@ impl Conditioner {
     pub(super) fn new(prompter: Arc<Prompter>, manifest: &Manifest, max_model_len: usize) -> Self {
         Self {
             prompter,
-            template: manifest.condition_template.replace(GUIDE_FIELD, HOLE),
+            template: manifest.condition_template.clone(),
             picture_template: manifest.picture_template.clone(),
             picture_area: manifest.encoder_area,
             skip: manifest.condition_skip,
@@ -74,7 +73,9 @@ impl Conditioner {
             &self.picture_template[if labelled { 0 } else { self.picture_template.find("<|").unwrap_or(0) }..];
         let listed: String =
             (1..=pictures.len()).map(|number| template.replace("{number}", &number.to_string())).collect();
-        let ids = self.prompter.tokenizer.encode(&self.template.replace(PICTURES_FIELD, &listed), &[text])?;
+        let tokenizer = &self.prompter.tokenizer;
+        let filled = self.template.replace(PICTURES_FIELD, &listed).replace(GUIDE_FIELD, &tokenizer.escape(text));
+        let ids = tokenizer.encode(&filled)?;
         let prompt = self.prompter.prompt(&ids, pictures)?;
         prompt.room(0, self.max_model_len)?;
         Ok(prompt)

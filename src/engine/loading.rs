@@ -11,6 +11,7 @@ use super::writer::Writer;
 use super::{Model, Work};
 use crate::backend::Device;
 use crate::backend::ops::PAGE_TOKENS;
+use crate::digest::Digest;
 
 const MAX_CACHED_TOKENS: usize = 1 << 28;
 const MAX_NUM_SEQS: usize = 4096;
@@ -74,6 +75,19 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     /// Checks every tensor's shape and the device's free memory, and reads no weights.
     pub fn new(device: &Device, model: &Model, limits: Limits) -> Result<Self> {
+        if model.needs_download()? {
+            Self::from_configs(device, model, limits)?;
+        }
+        Self::count(device, model, limits)
+    }
+
+    /// Checks the memory alone, and downloads no weights.
+    pub fn from_configs(device: &Device, model: &Model, limits: Limits) -> Result<Self> {
+        let folder = model.folder.clone().with_random_weights();
+        Self::count(device, &Model { folder, ..model.without_loras() }, limits)
+    }
+
+    fn count(device: &Device, model: &Model, limits: Limits) -> Result<Self> {
         limits.check()?;
         let mut page_bytes = 0;
         let weight_bytes = device.with_quantization(model.quantization)?.dry_run(|dry| {
@@ -108,6 +122,14 @@ impl Inspector {
 
     pub fn check(&self, work: Work) -> Result<()> {
         self.0.prepare(work).map(drop)
+    }
+}
+
+impl Model {
+    /// Covers the whole of every file that loading reads, but for those of the LoRAs.
+    pub fn identity(&self) -> Result<Digest> {
+        Inspector::new(&self.without_loras(), Limits::default())?;
+        self.folder.identity()
     }
 }
 

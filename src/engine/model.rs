@@ -1,12 +1,15 @@
 //! What `--model` names, before anything is loaded.
 
-use anyhow::{Result, ensure};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::Manifest;
 use super::manifest::FILE_NAME;
 use crate::backend::Quantization;
-use crate::weights::{Folder, Lora};
+use crate::models::config::MmditConfig;
+use crate::weights::{Checkpoint, Folder, Lora};
 
 const PIPELINE_INDEX: &str = "model_index.json";
 const PIPELINE_CLASS: &str = "QwenImageEditPlusPipeline";
@@ -20,6 +23,8 @@ struct PipelineIndex {
 pub struct Model {
     pub folder: Folder,
     pub manifest: Manifest,
+    /// An absolute path of a folder or a single file, to use in place of the manifest's transformer.
+    pub transformer: Option<PathBuf>,
     /// For the flow's transformer.
     pub loras: Vec<Lora>,
     pub controller_loras: Vec<Lora>,
@@ -60,6 +65,7 @@ impl Model {
         Ok(Self {
             loras: locate(&manifest.loras)?,
             controller_loras: locate(&manifest.controller_loras)?,
+            transformer: None,
             folder,
             manifest,
             draws,
@@ -76,6 +82,38 @@ impl Model {
     /// For replies.
     pub fn without_flow(self) -> Self {
         Self { draws: false, ..self }
+    }
+
+    /// Where the transformer's weights lie, and their config. A single file has none, and takes that of the manifest's
+    /// transformer. If that is a single file too, the config is the published one.
+    pub(super) fn transformer(&self) -> Result<(Folder, MmditConfig)> {
+        let own = || self.folder.part(&self.manifest.transformer);
+        let weights = self.transformer.as_ref().map_or_else(own, |path| self.folder.part(&path.to_string_lossy()))?;
+        let read = |folder: Folder| {
+            if folder.is_single_file() { Ok(MmditConfig::published()) } else { MmditConfig::read(&folder) }
+        };
+        let config = if weights.is_single_file() {
+            own().and_then(read).with_context(|| format!("{weights} needs the config of the model's own transformer"))
+        } else {
+            MmditConfig::read(&weights)
+        };
+        Ok((weights, config?))
+    }
+
+    /// Whether loading it would download weights.
+    pub fn needs_download(&self) -> Result<bool> {
+        let mut networks = Vec::from_iter(self.controller()?);
+        if self.draws {
+            networks.push(self.transformer()?.0);
+            for name in self.manifest.vae.iter().chain([&self.manifest.text_encoder]) {
+                networks.push(self.folder.part(name)?);
+            }
+        }
+        networks.iter().try_fold(false, |needs, network| Ok(needs || Checkpoint::needs_download(network)?))
+    }
+
+    pub(super) fn without_loras(&self) -> Self {
+        Self { loras: Vec::new(), controller_loras: Vec::new(), ..self.clone() }
     }
 
     pub(super) fn controller(&self) -> Result<Option<Folder>> {

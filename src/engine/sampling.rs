@@ -14,18 +14,23 @@ pub struct Sampling {
     /// Zero keeps every token.
     pub top_k: usize,
     pub top_p: f32,
+    /// Tokens whose probability is less than this share of the likeliest one's are not drawn.
+    pub min_p: f32,
     pub repetition_penalty: f32,
+    /// The length of a reply for which none is asked.
+    pub max_new_tokens: Option<usize>,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 1.0, top_k: 50, top_p: 1.0, repetition_penalty: 1.0 }
+        Self { temperature: 1.0, top_k: 50, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0, max_new_tokens: None }
     }
 }
 
 impl Sampling {
     pub fn check(&self) -> Result<()> {
-        let Self { temperature, top_p, repetition_penalty, .. } = *self;
+        let Self { temperature, top_p, min_p, repetition_penalty, .. } = *self;
+        ensure!((0.0..=1.0).contains(&min_p), "min-p is {min_p}, but must be from 0 to 1");
         ensure!((0.0..=100.0).contains(&temperature), "the temperature is {temperature}, but must be from 0 to 100");
         ensure!(top_p > 0.0 && top_p <= 1.0, "top-p is {top_p}, but must be above 0 and at most 1");
         ensure!(
@@ -66,7 +71,9 @@ impl Sampling {
         });
         let cumulative: Vec<f64> = cumulative.collect();
         let reaching = |mass: f64| cumulative.partition_point(|&sum| sum < mass).min(cumulative.len() - 1);
-        let nucleus = cumulative[reaching(f64::from(self.top_p) * cumulative[cumulative.len() - 1])];
+        let likely = candidates.partition_point(|(logit, _)| ((logit - best) / temperature).exp() >= self.min_p);
+        let last = reaching(f64::from(self.top_p) * cumulative[cumulative.len() - 1]).min(likely.max(1) - 1);
+        let nucleus = cumulative[last];
         candidates[reaching(random.random::<f64>() * nucleus)].1
     }
 }
@@ -113,6 +120,7 @@ mod tests {
         let plain = Sampling::default();
         assert_eq!(shares(plain, &[]), [0.1, 0.4, 0.2, 0.3]);
         assert_eq!(shares(Sampling { top_k: 3, ..plain }, &[]), [0.0, 0.45, 0.2, 0.35]);
+        assert_eq!(shares(Sampling { min_p: 0.6, ..plain }, &[]), [0.0, 0.55, 0.0, 0.45]);
         assert_eq!(shares(Sampling { top_p: 0.6, temperature: 0.5, ..plain }, &[]), [0.0, 0.65, 0.0, 0.35]);
         assert_eq!(shares(Sampling { temperature: 0.0, ..plain }, &[1]), [0.0, 1.0, 0.0, 0.0]);
         assert_eq!(

@@ -216,15 +216,15 @@ impl MmditConfig {
         read_checked(folder, Self::checked)
     }
 
-    /// Qwen-Image-Edit's, for a single weight file, which has no config.
-    pub fn published(zero_cond_t: bool) -> Self {
+    /// Qwen-Image-Edit-2509's, for a single weight file, which has no config.
+    pub fn published() -> Self {
         Self {
             num_layers: 60,
             in_channels: 64,
             out_channels: 16,
             joint_attention_dim: 3584,
             axes_dims_rope: [16, 56, 56],
-            zero_cond_t,
+            zero_cond_t: false,
             num_attention_heads: 24,
             attention_head_dim: 128,
             patch_size: 2,

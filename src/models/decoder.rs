@@ -219,7 +219,6 @@ impl Decoder {
             };
             layers.push(Layer::load(&model.at("layers").at(index).quantisable(), config, cache)?);
         }
-        let (owner, head) = if config.tie_word_embeddings { (&model, "embed_tokens") } else { (root, "lm_head") };
         let pairs = rope_rates(heads.size, config.rope_theta()).enumerate();
         let network = Network {
             heads,
@@ -229,7 +228,7 @@ impl Decoder {
             norm: LearnedNorm::load(&model.at("norm"), NormKind::Rms, width, config.rms_norm_eps)?,
             // It stays bf16: in FP8 it would cost more accuracy than all the layers together.
             head: (purpose == Purpose::Generate)
-                .then(|| owner.linear(head, config.vocab_size, width, Bias::Without))
+                .then(|| root.linear("lm_head", config.vocab_size, width, Bias::Without))
                 .transpose()?,
         };
         Ok(Self { network, pool: PagePool::new(pages), passes: Passes::new(device) })

@@ -38,7 +38,9 @@ impl LanguageModel {
         purpose: Purpose,
         pages: usize,
     ) -> Result<Self> {
-        let (config, checkpoint) = (LanguageConfig::read(folder)?, Checkpoint::open_with(folder, loras)?);
+        let config = LanguageConfig::read(folder)?;
+        let open = if config.tie_word_embeddings { Checkpoint::open_tied } else { Checkpoint::open_with };
+        let checkpoint = open(folder, loras)?;
         let loader = Loader::new(device, &checkpoint);
         let vision = config
             .vision_config

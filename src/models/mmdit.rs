@@ -14,7 +14,7 @@ use super::modulation::{Modulation, Stream};
 use crate::backend::fp8::SCALE_BLOCK;
 use crate::backend::ops::*;
 use crate::backend::{DType, Device, Quantization, Tensor};
-use crate::weights::{Bias, Checkpoint, Folder, Loader, Lora};
+use crate::weights::{Bias, Checkpoint, Folder, Loader, Lora, VERSION_MARKER};
 
 const EPSILON: f32 = 1e-6;
 const ROPE_THETA: f64 = 1e4;
@@ -194,10 +194,9 @@ pub struct Mmdit {
 }
 
 impl Mmdit {
-    pub fn load(device: &Device, folder: &Folder, loras: &[Lora]) -> Result<Self> {
-        let config = (!folder.is_single_file()).then(|| MmditConfig::read(folder)).transpose()?;
-        let checkpoint = Checkpoint::open_with(folder, loras)?;
-        let config = config.unwrap_or_else(|| MmditConfig::published(checkpoint.contains("__index_timestep_zero__")));
+    pub fn load(device: &Device, mut config: MmditConfig, weights: &Folder, loras: &[Lora]) -> Result<Self> {
+        let checkpoint = Checkpoint::open_with(weights, loras)?;
+        config.zero_cond_t |= checkpoint.contains(VERSION_MARKER);
         let (loader, width) = (Loader::new(device, &checkpoint), config.width());
         let axes = (0..).zip(config.axes_dims_rope);
         let block = |index| Block::load(&loader.at("transformer_blocks").at(index).quantisable(), &config);

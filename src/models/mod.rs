@@ -1,5 +1,6 @@
 //! The networks, each written once over the backend's ops.
 
+pub mod chat_template;
 pub mod config;
 pub mod decoder;
 pub mod graph;
@@ -9,7 +10,6 @@ mod layers;
 pub mod mmdit;
 mod modulation;
 pub mod patches;
-
 pub mod prompt;
 pub mod tokenizer;
 pub mod vae;

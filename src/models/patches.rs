@@ -14,6 +14,10 @@ use crate::picture::{Filter, MAX_PIXELS, resize};
 use crate::weights::Folder;
 
 const FILE_NAME: &str = "preprocessor_config.json";
+/// transformers 5 nests the same fields in this file, and prefers them.
+pub(super) const PROCESSOR_FILE: &str = "processor_config.json";
+/// Pillow's number for the filter.
+const BICUBIC: u32 = 3;
 /// The stock processors refuse thinner pictures too.
 const MAX_ASPECT_RATIO: u32 = 200;
 
@@ -38,8 +42,12 @@ struct PreprocessorConfig {
     merge_size: Option<usize>,
     min_pixels: Option<f64>,
     max_pixels: Option<f64>,
-    #[serde(default)]
-    size: AreaLimits,
+    size: Option<AreaLimits>,
+    resample: Option<u32>,
+    do_resize: Option<bool>,
+    do_rescale: Option<bool>,
+    rescale_factor: Option<f64>,
+    do_normalize: Option<bool>,
 }
 
 #[derive(Clone)]
@@ -54,9 +62,15 @@ pub struct Preprocessor {
 
 impl Preprocessor {
     pub fn read(folder: &Folder, vision: &VisionConfig) -> Result<Self> {
-        let (config, path): (PreprocessorConfig, _) = (folder.json(FILE_NAME)?, folder.join(FILE_NAME));
-        let limits =
-            config.min_pixels.or(config.size.shortest_edge).zip(config.max_pixels.or(config.size.longest_edge));
+        let (fields, path) = match folder.optional_fields(PROCESSOR_FILE)?.remove("image_processor") {
+            Some(fields) => (fields, folder.join(PROCESSOR_FILE)),
+            None => (folder.json(FILE_NAME)?, folder.join(FILE_NAME)),
+        };
+        let config = PreprocessorConfig::deserialize(fields).with_context(|| format!("{path} is malformed"))?;
+        ensure!(config.do_resize != Some(false), "{path} turns do_resize off, which is not supported");
+        ensure!(config.resample.unwrap_or(BICUBIC) == BICUBIC, "{path} has a resample filter other than bicubic");
+        let size = config.size.unwrap_or_default();
+        let limits = config.min_pixels.or(size.shortest_edge).zip(config.max_pixels.or(size.longest_edge));
         let (min_area, max_area) = limits.with_context(|| format!("{path} has no size limits"))?;
         ensure!(max_area >= min_area.max(1.0) && min_area <= MAX_PIXELS as f64, "{path} has impossible size limits");
         ensure!(
@@ -67,9 +81,14 @@ impl Preprocessor {
         let same_patches =
             agrees(config.patch_size, vision.patch_size) && agrees(config.merge_size, vision.spatial_merge_size);
         ensure!(same_patches, "{path} cuts other patches than the vision tower takes");
-        let level = |channel: usize, level: usize| {
-            (level as f32 / 255.0 - config.image_mean[channel]) / config.image_std[channel]
+        let factor = if config.do_rescale == Some(false) { Some(1.0) } else { config.rescale_factor };
+        let divisor = factor.map_or(255.0, |factor| factor.recip() as f32);
+        let (mean, deviation) = if config.do_normalize == Some(false) {
+            ([0.0; 3], [1.0; 3])
+        } else {
+            (config.image_mean, config.image_std)
         };
+        let level = |channel: usize, level: usize| (level as f32 / divisor - mean[channel]) / deviation[channel];
         let levels: [[f32; 256]; 3] = std::array::from_fn(|channel| std::array::from_fn(|value| level(channel, value)));
         let rounded_levels = levels.map(|levels| levels.map(bf16::from_f32));
         Ok(Self { token_side: vision.token_side() as u32, min_area, max_area, levels, rounded_levels })

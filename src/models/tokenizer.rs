@@ -1,22 +1,19 @@
 //! Templates to token ids. Only a template can give a special token: what users and models write stays text.
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result, anyhow, ensure};
-use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind, context};
-use serde_json::{Value, json};
+use itertools::Itertools;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
 use crate::weights::Folder;
 
-/// Marks where a template takes a text. It is a private-use character, which no template has of its own.
-pub const HOLE: &str = "\u{e000}";
+/// An escaped character is its decimal code between two of these. No template has this private-use character.
+const ESCAPE: char = '\u{e000}';
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    /// Finds the special tokens, in the order of `special_ids`, and then [`HOLE`].
-    markers: AhoCorasick,
-    special_ids: Vec<u32>,
+    specials: Vec<String>,
+    special_finder: AhoCorasick,
 }
 
 impl Tokenizer {
@@ -31,16 +28,18 @@ impl Tokenizer {
             "{path} does not match its model: it has {size} tokens, and the model {vocabulary}"
         );
         let specials = inner.get_added_vocabulary().get_added_tokens_decoder().filter(|(_, token)| token.special);
-        let (special_ids, mut markers): (Vec<u32>, Vec<String>) =
-            specials.map(|(id, token)| (id, token.content)).unzip();
-        markers.push(HOLE.into());
-        let markers = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(markers)?;
-        Ok(Self { inner, markers, special_ids })
+        let specials: Vec<String> = specials.map(|(_, token)| token.content).collect();
+        let special_finder = AhoCorasick::new(&specials)?;
+        Ok(Self { inner, specials, special_finder })
     }
 
     pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_part(text, true)
+    }
+
+    fn encode_part(&self, text: &str, specials_are_text: bool) -> Result<Vec<u32>> {
         let mut options = EncodeOptions::no_specials();
-        options.encode_special_tokens = true;
+        options.encode_special_tokens = specials_are_text;
         let mut tokens = Vec::new();
         self.inner
             .encode_into(text, &options, &mut tokens)
@@ -48,22 +47,39 @@ impl Tokenizer {
         Ok(tokens.into_iter().map(u32::from).collect())
     }
 
-    /// Fills each [`HOLE`] with the next of `texts`. Text merges across a hole's edges, as if it had been pasted in.
-    pub fn encode(&self, template: &str, texts: &[&str]) -> Result<Vec<u32>> {
-        let (mut ids, mut plain, mut texts, mut end) = (Vec::new(), String::new(), texts.iter(), 0);
-        for marker in self.markers.find_iter(template) {
-            plain += &template[end..marker.start()];
-            end = marker.end();
-            match self.special_ids.get(marker.pattern().as_usize()) {
-                Some(&special) => {
-                    ids.extend(self.encode_text(&std::mem::take(&mut plain))?);
-                    ids.push(special);
-                }
-                None => plain += texts.next().context("the template repeats a text")?,
-            }
+    /// Makes a text safe to paste into a template. Only the first character of each special token changes, and that of
+    /// one that the next text could complete, so the template still sees all else.
+    pub fn escape(&self, text: &str) -> String {
+        let trimmed = text.trim_end();
+        let unfinished = self.specials.iter().flat_map(|special| {
+            let prefixes = special.char_indices().skip(1).map(|(length, _)| &special[..length]);
+            prefixes.filter_map(|prefix| Some(trimmed.strip_suffix(prefix)?.len()))
+        });
+        let specials = self.special_finder.find_overlapping_iter(text).map(|special| special.start());
+        let starts = specials.chain(unfinished).chain(text.match_indices(ESCAPE).map(|(start, _)| start));
+        let (mut escaped, mut end) = (String::new(), 0);
+        for start in starts.sorted().dedup() {
+            let character = text[start..].chars().next().unwrap_or(ESCAPE);
+            escaped += &format!("{}{ESCAPE}{}{ESCAPE}", &text[end..start], u32::from(character));
+            end = start + character.len_utf8();
         }
-        ensure!(texts.next().is_none(), "the template leaves out a text");
-        ids.extend(self.encode_text(&(plain + &template[end..]))?);
+        escaped + &text[end..]
+    }
+
+    /// Tokenises a filled template, whose texts have been through [`Self::escape`].
+    pub fn encode(&self, mut rest: &str) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        // Only the stretches between special tokens that hold an escape are tokenised apart from the rest.
+        while let Some(escape) = rest.find(ESCAPE) {
+            let before = self.special_finder.find_overlapping_iter(&rest[..escape]).last();
+            let start = before.map_or(0, |special| special.end());
+            let after = self.special_finder.find(&rest[escape..]);
+            let end = after.map_or(rest.len(), |special| escape + special.start());
+            ids.extend(self.encode_part(&rest[..start], false)?);
+            ids.extend(self.encode_text(&unescape(&rest[start..end]).context("the template cut a character in two")?)?);
+            rest = &rest[end..];
+        }
+        ids.extend(self.encode_part(rest, false)?);
         Ok(ids)
     }
 
@@ -82,6 +98,14 @@ impl Tokenizer {
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, &DecodeOptions::default()).map_err(cannot_decode)
     }
+}
+
+fn unescape(text: &str) -> Option<String> {
+    let piece = |(index, piece): (usize, &str)| match index % 2 {
+        0 => Some(piece.to_owned()),
+        _ => char::from_u32(piece.parse().ok()?).map(String::from),
+    };
+    text.split(ESCAPE).enumerate().map(piece).collect()
 }
 
 fn cannot_decode(error: tokenizers::Error) -> anyhow::Error {
@@ -103,58 +127,4 @@ pub enum Role {
     System,
     User,
     Assistant,
-}
-
-/// One part of a message.
-#[derive(Clone, Copy)]
-pub enum Part<'a> {
-    Text(&'a str),
-    Picture,
-}
-
-impl<'a> Part<'a> {
-    fn text(self) -> Option<&'a str> {
-        if let Self::Text(text) = self { Some(text) } else { None }
-    }
-}
-
-pub struct ChatTemplate(Environment<'static>);
-
-impl ChatTemplate {
-    pub fn read(folder: &Folder) -> Result<Self> {
-        let source = if folder.contains("chat_template.jinja") {
-            folder.text("chat_template.jinja")?
-        } else {
-            let name =
-                if folder.contains("chat_template.json") { "chat_template.json" } else { "tokenizer_config.json" };
-            let fields: Value = folder.json(name)?;
-            fields["chat_template"].as_str().with_context(|| format!("{folder} has no chat template"))?.to_owned()
-        };
-        let mut environment = Environment::new();
-        environment
-            .set_syntax(minijinja::syntax::SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_function("raise_exception", |message: String| -> Result<(), minijinja::Error> {
-            Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-        });
-        environment
-            .add_template_owned("chat", source)
-            .with_context(|| format!("the chat template in {folder} is malformed"))?;
-        Ok(Self(environment))
-    }
-
-    /// The ids of a conversation and the opening of the reply. A picture is still a single token.
-    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[(Role, Vec<Part>)]) -> Result<Vec<u32>> {
-        let texts: Vec<&str> = messages.iter().flat_map(|(_, parts)| parts).filter_map(|part| part.text()).collect();
-        let describe = |(role, parts): &(Role, Vec<Part>)| {
-            let typed =
-                |part: &Part| part.text().map_or(json!({"type": "image"}), |_| json!({"type": "text", "text": HOLE}));
-            // Templates of models without vision take a string only.
-            let plain = parts.iter().all(|part| part.text().is_some());
-            json!({"role": role, "content": if plain { HOLE.repeat(parts.len()).into() } else { parts.iter().map(typed).collect::<Value>() }})
-        };
-        let messages = minijinja::Value::from(Serde(messages.iter().map(describe).collect::<Value>()));
-        let rendered = self.0.get_template("chat")?.render(context! { messages, add_generation_prompt => true });
-        tokenizer.encode(&rendered.context("the chat template failed")?, &texts)
-    }
 }

@@ -22,7 +22,8 @@ const WEIGHT_FILES: [&str; 4] = [
 const TRANSFORMER_PREFIX: &str = "model.diffusion_model.";
 const OTHER_NETWORKS: [&str; 2] = ["vae.", "text_encoders."];
 /// An empty tensor by which ComfyUI marks Qwen-Image-Edit-2511.
-const VERSION_MARKER: &str = "__index_timestep_zero__";
+pub const VERSION_MARKER: &str = "__index_timestep_zero__";
+const HEAD: &str = "lm_head.weight";
 
 #[derive(Deserialize)]
 struct ShardIndex {
@@ -47,7 +48,29 @@ impl Checkpoint {
 
     /// Also matches every key of `loras` to a weight. Each weight is merged when it is read.
     pub fn open_with(folder: &Folder, loras: &[Lora]) -> Result<Self> {
-        let mut tensors = if folder.random_weights { BTreeMap::new() } else { read_tensors(folder)? };
+        Self::adapt(folder, read_tensors(folder)?, loras)
+    }
+
+    /// For a language model whose config ties its head to its embedding. As in transformers, either stands in for the
+    /// other only if that is missing. As in PEFT, an adapter of one leaves the other alone.
+    pub fn open_tied(folder: &Folder, loras: &[Lora]) -> Result<Self> {
+        let mut tensors = read_tensors(folder)?;
+        let embedding = tensors.keys().find(|name| name.ends_with("embed_tokens.weight")).cloned();
+        let embedding = embedding.unwrap_or_else(|| "model.embed_tokens.weight".into());
+        for [source, target] in [[&embedding, HEAD], [HEAD, &embedding]] {
+            if let Some(tensor) = tensors.get(source).cloned() {
+                tensors.entry(target.into()).or_insert(tensor);
+            }
+        }
+        Self::adapt(folder, tensors, loras)
+    }
+
+    /// Whether opening the folder would download weights.
+    pub fn needs_download(folder: &Folder) -> Result<bool> {
+        Ok(!folder.random_weights && folder.is_on_hub() && !shards(folder)?.iter().all(Folder::is_at_hand))
+    }
+
+    fn adapt(folder: &Folder, mut tensors: BTreeMap<String, RawTensor>, loras: &[Lora]) -> Result<Self> {
         let mut scales = fp8::take_scales(&mut tensors, folder).with_context(|| format!("cannot use {folder}"))?;
         let mut updates = BTreeMap::<_, Vec<_>>::new();
         for lora in loras {
@@ -104,14 +127,18 @@ impl Checkpoint {
 }
 
 fn read_tensors(folder: &Folder) -> Result<BTreeMap<String, RawTensor>> {
-    let is_single_file = folder.is_single_file();
+    if folder.random_weights {
+        return Ok(BTreeMap::new());
+    }
+    let (is_single_file, shards) = (folder.is_single_file(), shards(folder)?);
+    folder.prefetch(&shards)?;
     let own_name = |name: &str| match name.strip_prefix(TRANSFORMER_PREFIX) {
         _ if !is_single_file => Some(name.to_owned()),
         Some(name) => Some(name.to_owned()),
         None => (!OTHER_NETWORKS.iter().any(|prefix| name.starts_with(prefix))).then(|| name.to_owned()),
     };
     let mut tensors = BTreeMap::new();
-    for path in if is_single_file { vec![folder.clone()] } else { shards(folder)? } {
+    for path in shards {
         let file = TensorFile::open(&path)?;
         fp8::check_header(&file.metadata, |module| own_name(module).is_some())
             .with_context(|| format!("cannot use {path}"))?;
@@ -121,6 +148,9 @@ fn read_tensors(folder: &Folder) -> Result<BTreeMap<String, RawTensor>> {
 }
 
 fn shards(folder: &Folder) -> Result<Vec<Folder>> {
+    if folder.is_single_file() {
+        return Ok(vec![folder.clone()]);
+    }
     let name = folder.first_of(&WEIGHT_FILES)?.with_context(|| format!("{folder} has no safetensors weights"))?;
     if !name.ends_with(".json") {
         return Ok(vec![folder.join(name)]);
@@ -129,6 +159,5 @@ fn shards(folder: &Folder) -> Result<Vec<Folder>> {
     if let Some(shard) = names.iter().find(|shard| !stays_inside(shard)) {
         bail!("{} names the shard {shard:?}, which is outside its folder", folder.join(name));
     }
-    folder.prefetch(&names)?;
     Ok(names.iter().map(|name| folder.join(name)).collect())
 }

@@ -9,8 +9,10 @@ use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 use super::hub::{Hub, Snapshot};
+use super::identity::FilesRead;
 
 /// Each subfolder is a built-in model.
 pub(super) static BUILT_IN: Dir = include_dir!("$CARGO_MANIFEST_DIR/models");
@@ -33,11 +35,14 @@ pub struct Folder {
     /// Where the hub ids in its manifest lead.
     pub(super) hub: Hub,
     pub(super) random_weights: bool,
+    /// Shared with every folder that is reached from this one.
+    pub(super) files_read: FilesRead,
 }
 
 impl Folder {
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { root: Root::Disk, path: path.into(), hub: Hub::from_environment(), random_weights: false }
+        let (hub, files_read) = (Hub::from_environment(), FilesRead::default());
+        Self { root: Root::Disk, path: path.into(), hub, random_weights: false, files_read }
     }
 
     /// A subfolder of `models/`.
@@ -82,7 +87,11 @@ impl Folder {
         }
     }
 
-    fn is_at_hand(&self) -> bool {
+    pub(super) fn is_on_hub(&self) -> bool {
+        matches!(self.root, Root::Hub(_))
+    }
+
+    pub(super) fn is_at_hand(&self) -> bool {
         match &self.root {
             Root::Disk => self.path.exists(),
             Root::BuiltIn(model) => BUILT_IN.contains(without_dots(&model.join(&self.path))),
@@ -103,10 +112,10 @@ impl Folder {
         Ok(None)
     }
 
-    /// Downloads side by side those of `names` that would otherwise be downloaded one by one.
-    pub(super) fn prefetch(&self, names: impl IntoIterator<Item: AsRef<Path>>) -> Result<()> {
+    /// Downloads side by side those of this folder's `files` that would otherwise be downloaded one by one.
+    pub(super) fn prefetch(&self, files: &[Self]) -> Result<()> {
         let Root::Hub(snapshot) = &self.root else { return Ok(()) };
-        let paths: Vec<_> = names.into_iter().map(|name| self.join(name).path).collect();
+        let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
         snapshot.fetch_all(&paths).with_context(|| format!("cannot read {self}"))
     }
 
@@ -124,7 +133,7 @@ impl Folder {
             // SAFETY: model files are not rewritten while they are in use, which the manual requires of users.
             Ok(Arc::new(unsafe { Mmap::map(&file) }?))
         };
-        open().with_context(|| format!("cannot read {self}"))
+        open().with_context(|| format!("cannot read {self}")).inspect(|_| self.files_read.insert(self))
     }
 
     pub fn text(&self, name: &str) -> Result<String> {
@@ -133,6 +142,13 @@ impl Folder {
 
     pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         serde_json::from_str(&self.text(name)?).with_context(|| format!("{} is malformed", self.join(name)))
+    }
+
+    /// The fields of a JSON object that are not null. A file that is absent has none.
+    pub fn optional_fields(&self, name: &str) -> Result<Map<String, Value>> {
+        let mut fields: Map<String, Value> = if self.contains(name) { self.json(name)? } else { Map::new() };
+        fields.retain(|_, value| !value.is_null());
+        Ok(fields)
     }
 }
 

@@ -1,42 +1,79 @@
-//! Telling whether two sets of model files are the same, wherever they lie and without reading them whole.
+//! Telling whether two sets of model files are the same, wherever they lie.
 
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use rayon::prelude::*;
+use ring::digest::{SHA256, digest};
 
-use super::folder::{BUILT_IN, Folder, Root};
+use super::folder::{Folder, Root};
+use super::hub::{hexadecimal, is_hash};
 use crate::digest::Digest;
+use crate::staging;
 
-const MODEL_EXTENSIONS: [&str; 3] = ["safetensors", "json", "jinja"];
-/// A file of up to a mebibyte is read whole.
-const SAMPLES: usize = 256;
-const SAMPLE_BYTES: usize = 4096;
+/// Hashing a smaller file takes only milliseconds.
+const MIN_CACHED_BYTES: u64 = 16 << 20;
+
+/// The root and the path of each file, by its full name.
+#[derive(Clone, Default)]
+pub(super) struct FilesRead(Arc<Mutex<BTreeMap<String, (Root, PathBuf)>>>);
+
+impl FilesRead {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, (Root, PathBuf)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn insert(&self, file: &Folder) {
+        self.lock().insert(file.to_string(), (file.root.clone(), file.path.clone()));
+    }
+}
 
 impl Folder {
-    /// Covers this one file, or the weights and configs directly in this folder: their sizes and evenly spaced samples.
+    /// Covers the whole content of each file that has been read through this folder or its parts, in whatever order.
     pub fn identity(&self) -> Result<Digest> {
-        let mut names: Vec<_> = match &self.root {
-            Root::Hub(snapshot) => return Ok(Digest::of(snapshot.commit()).and(self.path.to_string_lossy().as_bytes())),
-            Root::Disk if self.path.is_file() => return self.sample(),
-            Root::Disk => {
-                let names = self.path.read_dir().and_then(|files| files.map(|file| Ok(file?.file_name())).collect());
-                names.with_context(|| format!("cannot read {self}"))?
-            }
-            Root::BuiltIn(model) => {
-                let files = BUILT_IN.get_dir(model.join(&self.path)).into_iter().flat_map(|folder| folder.files());
-                files.filter_map(|file| Some(file.path().file_name()?.to_owned())).collect()
-            }
-        };
-        names.retain(|name| MODEL_EXTENSIONS.iter().any(|known| Path::new(name).extension() == Some(known.as_ref())));
-        names.sort();
-        names.iter().try_fold(Digest::of(""), |digest, name| Ok(digest.and(self.join(name).sample()?)))
+        let files: Vec<_> = self.files_read.lock().values().cloned().collect();
+        let hashes = files.into_par_iter().map(|(root, path)| Self { root, path, ..self.clone() }.sha256());
+        Ok(hashes.collect::<Result<BTreeSet<_>>>()?.iter().fold(Digest::of(""), Digest::and))
     }
 
-    fn sample(&self) -> Result<Digest> {
-        let content = self.content()?;
-        let bytes = (*content).as_ref();
-        let stretches = bytes.chunks(bytes.len().div_ceil(SAMPLES).max(SAMPLE_BYTES));
-        let size = Digest::of((bytes.len() as u64).to_le_bytes());
-        Ok(stretches.fold(size, |digest, stretch| digest.and(&stretch[..stretch.len().min(SAMPLE_BYTES)])))
+    /// Of the file at this very path. A large one is read only if neither the hub nor an earlier run has hashed it.
+    fn sha256(&self) -> Result<String> {
+        let on_disk = match &self.root {
+            Root::Hub(snapshot) => match snapshot.listed_sha256(&self.path) {
+                Some(hash) => return Ok(hash),
+                None => Some(snapshot.fetch(&self.path)?),
+            },
+            Root::Disk => Some(self.path.clone()),
+            Root::BuiltIn(_) => None,
+        };
+        let entry = on_disk.as_deref().and_then(version).zip(self.hub.assets());
+        let entry = entry.map(|(version, assets)| assets.join("specflow/sha256").join(version.to_string()));
+        if let Some(hash) = entry.iter().flat_map(fs::read_to_string).find(|hash| is_hash(hash, 64)) {
+            return Ok(hash);
+        }
+        let hash = hexadecimal(digest(&SHA256, (*self.content()?).as_ref()));
+        // Without a cache that can be written to, a later run only has to hash again.
+        if let Some(entry) =
+            entry.filter(|entry| entry.parent().is_some_and(|folder| fs::create_dir_all(folder).is_ok()))
+        {
+            staging::write(&entry, hash.as_bytes()).ok();
+        }
+        Ok(hash)
     }
+}
+
+/// Names a large file as it is now.
+fn version(path: &Path) -> Option<Digest> {
+    let metadata = path.metadata().ok().filter(|metadata| metadata.len() >= MIN_CACHED_BYTES)?;
+    let version = format!("{:?}", (path.canonicalize().ok()?, metadata.len(), metadata.modified().ok()?));
+    // Copying tools set the time of modification back, and nothing can do that to the time of change.
+    #[cfg(unix)]
+    let version = {
+        use std::os::unix::fs::MetadataExt;
+        format!("{version}{:?}", (metadata.ino(), metadata.ctime(), metadata.ctime_nsec()))
+    };
+    Some(Digest::of(version))
 }

@@ -16,7 +16,7 @@ impl Folder {
 
     /// Like [`Self::locate`], with `hub` for this name and for the parts of the folder.
     pub fn locate_with(name: &str, hub: &Hub) -> Result<Self> {
-        let local = Self { root: Root::Disk, path: name.into(), hub: hub.clone(), random_weights: false };
+        let local = Self { hub: hub.clone(), ..Self::new(name) };
         if local.exists()? {
             return Ok(local);
         }
@@ -55,7 +55,7 @@ impl Folder {
         };
         let file = if lora.is_single_file() { lora.clone() } else { lora.join(adapter_file(&lora)?) };
         let folder = file.join("..");
-        folder.prefetch(folder.contains(PEFT_CONFIG).then_some(PEFT_CONFIG))?;
+        folder.prefetch(folder.contains(PEFT_CONFIG).then(|| folder.join(PEFT_CONFIG)).as_slice())?;
         snapshot.fetch(&file.path).with_context(|| format!("cannot read {file}"))
     }
 

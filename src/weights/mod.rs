@@ -9,9 +9,10 @@ mod identity;
 mod loader;
 mod locate;
 mod lora;
+mod sampled_identity;
 mod stored;
 
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, VERSION_MARKER};
 pub use folder::Folder;
 pub use hub::{Hub, HubSettings};
 pub use loader::{Bias, Loader};

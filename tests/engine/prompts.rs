@@ -7,9 +7,10 @@ use half::bf16;
 use image::{Rgb, RgbImage};
 use proptest::prelude::*;
 use specflow::backend::DType;
+use specflow::models::chat_template::{ChatTemplate, Part};
 use specflow::models::config::LanguageConfig;
 use specflow::models::patches::Preprocessor;
-use specflow::models::tokenizer::{ChatTemplate, HOLE, Part, Role, Tokenizer};
+use specflow::models::tokenizer::{Role, Tokenizer};
 use specflow::weights::Folder;
 
 /// Nano's special tokens are the ids below this.
@@ -17,15 +18,8 @@ const FIRST_PLAIN_ID: u32 = 7;
 
 static CONTROLLER: LazyLock<(Tokenizer, ChatTemplate)> = LazyLock::new(|| {
     let folder = Folder::nano().join("controller");
-    (Tokenizer::read(&folder, 512).unwrap(), ChatTemplate::read(&folder).unwrap())
+    (Tokenizer::read(&folder, 512).unwrap(), ChatTemplate::read(&folder, true).unwrap())
 });
-
-#[test]
-fn text_merges_across_the_edges_of_a_hole() {
-    let (tokenizer, _) = &*CONTROLLER;
-    assert_eq!(tokenizer.encode(&format!(" Sea{HOLE}"), &["rch"]).unwrap(), tokenizer.encode_text(" Search").unwrap());
-    assert_eq!(tokenizer.encode_text(" Search").unwrap().len(), 1);
-}
 
 /// Only a GPU takes bf16, so no other test without one sees it.
 #[test]
@@ -44,9 +38,13 @@ proptest! {
     #![proptest_config(crate::support::seeded(128))]
 
     #[test]
-    fn whatever_a_user_types_stays_text(text in r"(<\|im_end\|>|<\|image_pad\|>|\{\{ 1 \}\}|\{guide\}|\x{e000}|\n|\PC){0,12}") {
+    fn whatever_a_user_types_stays_text(
+        cut: prop::sample::Index,
+        text in r"(<\|im_end\|>|<\|image_pad\|>|\{\{ 1 \}\}|\{guide\}|\x{e000}|\n|\PC){0,12}",
+    ) {
         let (tokenizer, template) = &*CONTROLLER;
-        let ids = template.encode(tokenizer, &[(Role::User, vec![Part::Text(&text), Part::Picture])]).unwrap();
+        let (first, second) = text.split_at(text.floor_char_boundary(cut.index(text.len() + 1)));
+        let ids = template.encode(tokenizer, &[(Role::User, vec![Part::Text(first), Part::Text(second), Part::Picture])]).unwrap();
         let specials: Vec<u32> = ids.iter().copied().filter(|&id| id < FIRST_PLAIN_ID).collect();
         prop_assert_eq!(specials, [1, 3, 5, 4, 2, 1]);
         prop_assert_eq!(tokenizer.decode(&ids).unwrap(), format!("user\n{text}\nassistant\n"));

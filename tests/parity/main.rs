@@ -13,3 +13,4 @@ mod language;
 mod noise;
 mod parts;
 mod published;
+mod saved;

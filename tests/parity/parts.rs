@@ -4,6 +4,7 @@ use serde::Deserialize;
 use specflow::backend::{Device, Quantization};
 use specflow::engine::{TextEncoder, fit};
 use specflow::flow::{Drawing, Sampler, Schedule, Scheduler, Spectral, Step, shifted_sigmas};
+use specflow::models::config::MmditConfig;
 use specflow::models::latent::Latent;
 use specflow::models::mmdit::Mmdit;
 use specflow::models::vae::Vae;
@@ -63,8 +64,9 @@ fn token_places([rows, cols]: [usize; 2]) -> impl Iterator<Item = usize> {
 /// A dense Euler step that raises sigma by one adds exactly the network's output.
 fn transformer(device: &Device, name: &'static str) {
     let case = Case::open(name);
-    let mut sampler =
-        Sampler::new(device, Mmdit::load(device, &Folder::new(case.path("transformer")), &[]).unwrap()).unwrap();
+    let folder = Folder::new(case.path("transformer"));
+    let network = Mmdit::load(device, MmditConfig::read(&folder).unwrap(), &folder, &[]).unwrap();
+    let mut sampler = Sampler::new(device, network).unwrap();
     let (grids, sigma): (Vec<[usize; 2]>, f32) = (case.get("grids"), case.get("sigma"));
     let (tokens, (text_shape, text)) = (case.tensor("tokens").1, case.tensor("text"));
     let (dense, mut first) = (Spectral::new(8, &[8], Schedule::Dense).unwrap(), 0);

@@ -24,6 +24,7 @@ from .network_cases import (
     write_sigmas,
 )
 from .pictures import write_pictures
+from .saved import write_saved
 from .stock import set_up
 from .vocabulary import write_tokenizer
 
@@ -77,6 +78,7 @@ def main() -> None:
     arguments = parser.parse_args()
     set_up()
     write_inputs(arguments.out)
+    write_saved(arguments.out)
     write_sigmas(arguments.out)
     recorder = Recorder(arguments.out)
     for name in (name for name in [*GREEDY_CASES, *CASES] if name.startswith(arguments.only)):
