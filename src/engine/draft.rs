@@ -8,7 +8,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::chat::Chat;
 use super::sampling::log_probabilities;
-use super::{Ending, Logprob, Sampling, Watch, WrittenToken};
+use super::{Ending, Logprob, Sampling, StopFilter, Watch, WrittenToken};
 use crate::kv::{Key, Sequence};
 use crate::models::decoder::Token;
 use crate::models::prompt::Prompt;
@@ -31,12 +31,13 @@ fn lookup(context: &[Key], most: usize) -> Vec<Key> {
 }
 
 /// How tokens are chosen, and what is kept and told beside them.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Style {
     pub sampling: Sampling,
     pub seed: u64,
     pub watch: Watch,
     pub record: bool,
+    pub stop: StopFilter,
 }
 
 /// One text to write.
@@ -59,8 +60,9 @@ impl Draft {
     pub fn new(sequence: Sequence, style: Style, assignment: Assignment) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(style.seed);
         random.set_stream(TOKEN_STREAM);
-        let (tokens, logits, written) = Default::default();
-        Self { sequence, text: Text { assignment, tokens, ending: None, logits, written, style, random, stream: None } }
+        let ((tokens, logits, written), stop) = (Default::default(), style.stop.clone());
+        let text = Text { assignment, tokens, ending: None, logits, written, style, random, stream: None, stop };
+        Self { sequence, text }
     }
 
     pub fn begin(&mut self, assignment: Assignment) {
@@ -104,11 +106,18 @@ pub(super) struct Text {
     style: Style,
     random: ChaCha8Rng,
     stream: Option<TextStream>,
+    /// The style's, as far as the stream has come.
+    stop: StopFilter,
 }
 
 impl Text {
     pub fn prompt_tokens(&self) -> usize {
         self.assignment.prompt.keys.len()
+    }
+
+    /// Up to the first stop sequence.
+    pub fn whole(&self, chat: &Chat) -> Result<String> {
+        Ok(self.style.stop.clone().finish(&chat.text(&self.tokens)?))
     }
 
     /// Whether the device's argmax is not enough.
@@ -140,7 +149,14 @@ impl Text {
         if self.style.record {
             self.logits.extend(logits);
         }
-        if self.style.watch != Watch::Nothing && !stops {
+        if stops || (self.style.watch == Watch::Nothing && !self.stop.can_stop()) {
+            return Ok(());
+        }
+        let piece = self.stop.push(&self.stream.get_or_insert_with(|| tokenizer.stream()).push(id)?);
+        if self.stop.has_stopped {
+            self.ending = Some(Ok(Ending::Stop));
+        }
+        if self.style.watch != Watch::Nothing {
             let likeliest = if let Watch::Logprobs(count) = self.style.watch {
                 log_probabilities(logits, id, count)
             } else {
@@ -148,7 +164,6 @@ impl Text {
             };
             let spell = |(id, logprob)| Ok(Logprob { token: tokenizer.spell(id)?, logprob });
             let logprobs = likeliest.into_iter().map(spell).collect::<Result<_>>()?;
-            let piece = self.stream.get_or_insert_with(|| tokenizer.stream()).push(id)?;
             self.written.push(WrittenToken { piece, logprobs });
         }
         Ok(())

@@ -12,9 +12,10 @@ use super::intake::Intake;
 use super::job::Next;
 use super::sizing::fit;
 use super::{Condition, Cost, FinishReason, Hop, Mode, Outcome, Recording, Request, Settings, Thought};
+use crate::models::chat_template::Part;
 use crate::models::latent::Latent;
 use crate::models::prompt::Picture;
-use crate::models::tokenizer::{Part, Role};
+use crate::models::tokenizer::Role;
 
 /// A redrawn picture counts as unchanged if no pixel moves by more levels than this. A flow never copies exactly.
 const UNCHANGED_LEVELS: u8 = 48;
@@ -64,6 +65,10 @@ impl Episode {
             finish_reason: None,
             hops: Vec::new(),
         }
+    }
+
+    pub fn draws(&self) -> bool {
+        self.settings.mode != Mode::Text
     }
 
     pub fn keep_latent(&mut self, latent: Option<Latent>) {

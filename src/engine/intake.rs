@@ -12,11 +12,10 @@ use super::draft::{Assignment, Style};
 use super::episode::Episode;
 use super::painter::Sketch;
 use super::sizing::{Geometry, resized};
-use super::{Conditioner, Content, Edit, Mode, Request, Sampling, Start, Turn, Work};
+use super::{Conditioner, Content, Edit, Mode, Request, Sampling, Start, StopFilter, Turn, Work};
 use crate::flow::Detail;
-use crate::models::tokenizer::Part;
+use crate::models::chat_template::Part;
 
-const MAX_EDIT_PICTURES: usize = 8;
 /// Of the result and all references together. It bounds the activations of a step, which is never split.
 const MAX_EDIT_TOKENS: usize = 3 << 14;
 
@@ -31,6 +30,13 @@ pub(super) struct Prepared {
     pub sketch: Option<Sketch>,
     /// What preparing it took.
     pub seconds: f64,
+}
+
+impl Prepared {
+    /// Its sketch, if the flow will run for it.
+    pub fn drawn(&self) -> Option<&Sketch> {
+        self.sketch.as_ref().filter(|_| self.episode.as_ref().is_none_or(Episode::draws))
+    }
 }
 
 /// The parts of a model that live on the host.
@@ -86,7 +92,8 @@ impl Intake {
                 conditioner.check_length(null_text).context("bad negative prompt")?;
             }
             episode.show_picture(chat)?;
-            text = Some((Style { sampling, seed: sketch.settings.seed, watch, record }, episode.next_thought(chat)?));
+            let style = Style { sampling, seed: sketch.settings.seed, watch, record, stop: StopFilter::default() };
+            text = Some((style, episode.next_thought(chat)?));
         } else {
             sketch.commission = Some(conditioner.commission(episode.brief(), &sketch.settings, [None; 2])?);
         }
@@ -95,10 +102,7 @@ impl Intake {
 
     fn edit(&self, Edit { pictures, prompt, width, height, settings, noise }: Edit) -> Result<Prepared> {
         let (geometry, conditioner) = self.flow()?;
-        ensure!(
-            (1..=MAX_EDIT_PICTURES).contains(&pictures.len()),
-            "an edit takes from 1 to {MAX_EDIT_PICTURES} pictures"
-        );
+        Edit::check_picture_count(pictures.len())?;
         let sizes =
             pictures.iter().map(|picture| geometry.workspace_size(picture, &settings)).collect::<Result<Vec<_>>>()?;
         let last = sizes[sizes.len() - 1];
@@ -128,7 +132,7 @@ impl Intake {
 
     fn reply(
         &self,
-        Turn { mut messages, sampling, max_tokens, seed, choices, watch, record }: Turn,
+        Turn { mut messages, sampling, max_tokens, seed, choices, stop, watch, record }: Turn,
     ) -> Result<Prepared> {
         let (chat, mut pictures, mut conversation) = (self.chat()?, Vec::new(), Vec::new());
         for (role, contents) in &mut messages {
@@ -146,7 +150,8 @@ impl Intake {
         let max_tokens = longest.unwrap_or(max_tokens).min(prompt.room(longest.unwrap_or(1), chat.max_model_len)?);
         sampling.check()?;
         ensure!(max_tokens > 0, "a reply needs at least one token");
-        let text = (Style { sampling, seed, watch, record }, Assignment { prompt: prompt.into(), max_tokens, allowed });
+        let text =
+            (Style { sampling, seed, watch, record, stop }, Assignment { prompt: prompt.into(), max_tokens, allowed });
         Ok(Prepared { text: Some(text), ..Prepared::default() })
     }
 }

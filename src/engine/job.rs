@@ -105,7 +105,7 @@ pub(super) struct Job {
     events: Vec<Event>,
     event_count: usize,
     result: Option<Result<Product>>,
-    seconds: Cost,
+    pub seconds: Cost,
     flops: Cost,
 }
 
@@ -225,7 +225,7 @@ impl Job {
                 job.phase = if draft.text.tokens.is_empty() { Phase::Prefill } else { Phase::Decode };
                 return Ok(());
             };
-            let text = writer.chat.text(&draft.text.tokens, ending)?;
+            let text = draft.text.whole(&writer.chat)?;
             let Some(episode) = &mut job.episode else {
                 job.end(Ok(Product::Text(text, ending)));
                 return Ok(());

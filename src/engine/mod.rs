@@ -8,6 +8,7 @@ mod conditions;
 mod draft;
 mod encoder;
 mod episode;
+mod generation_config;
 mod intake;
 mod job;
 mod loading;
@@ -20,6 +21,7 @@ mod scheduler;
 mod service;
 mod settings;
 mod sizing;
+mod stop;
 #[cfg(test)]
 mod tests;
 mod thought;
@@ -41,7 +43,8 @@ pub use sampling::Sampling;
 use scheduler::Scheduler;
 pub use service::{Service, Submission};
 pub use settings::{Condition, FlowSettings, Mode, Settings};
-pub use sizing::fit;
+pub use sizing::{fit, view_size};
+pub use stop::StopFilter;
 pub use thought::Thought;
 pub use work::*;
 

@@ -61,6 +61,14 @@ impl Canvas {
         self.steps.is_empty()
     }
 
+    /// There is none until its conditions are encoded.
+    pub fn drawing(&self) -> Option<Drawing<'_>> {
+        let [text, null_text] = self.conditions.each_ref().map(|encoded| Some(&encoded.as_ref()?.features));
+        let FlowSettings { guidance, rescale, whole_references, .. } = self.sketch.settings;
+        let ((workspace, references), steps) = (self.workspaces.split_first()?, &self.steps);
+        Some(Drawing { workspace, references, whole_references, steps, text: text?, null_text, guidance, rescale })
+    }
+
     pub fn encoded_texts(&self) -> [Option<&str>; 2] {
         self.conditions.each_ref().map(|encoded| Some(encoded.as_ref()?.text.as_str()))
     }
@@ -83,7 +91,7 @@ pub(super) type Drawn = Result<(Latent, RgbImage)>;
 /// A method that fails leaves its canvases fit for another try.
 pub(super) struct Painter {
     pub encoder: TextEncoder,
-    sampler: Sampler,
+    pub sampler: Sampler,
     vae: Option<Vae>,
     scheduler: Scheduler,
     pub geometry: Geometry,
@@ -94,7 +102,8 @@ impl Painter {
         let Model { folder, manifest, .. } = model;
         let scheduler = manifest.scheduler.as_ref().map(|name| Scheduler::read(&folder.part(name)?)).transpose()?;
         let vae = manifest.vae.as_ref().map(|name| Vae::load(device, &folder.part(name)?)).transpose()?;
-        let network = Mmdit::load(device, &folder.part(&manifest.transformer)?, &model.loras)?;
+        let (weights, config) = model.transformer()?;
+        let network = Mmdit::load(device, config, &weights, &model.loras)?;
         let encoder = TextEncoder::load(device, model, limits)?;
         let (drawn, decoded) = (network.config.out_channels, vae.as_ref().map_or(3, |vae| vae.config.z_dim));
         ensure!(drawn == decoded, "the transformer draws {drawn} channels, and the model's pictures have {decoded}");
@@ -105,6 +114,16 @@ impl Painter {
         let (sampler, geometry) =
             (Sampler::new(device, network)?, Geometry { start, vae_scale, workspace_area, view_area });
         Ok(Self { encoder, sampler, vae, scheduler: scheduler.unwrap_or_default(), geometry })
+    }
+
+    /// About the share of a pass that a sketch fills in its narrowest band.
+    pub fn pass_share(&self, Sketch { settings, pictures, .. }: &Sketch) -> f64 {
+        let tokens = pictures.iter().map(|picture| self.geometry.tokens(picture.dimensions()));
+        let from_noise = tokens.clone().next_back().filter(|_| self.geometry.start == Start::Noise);
+        let rows = tokens.chain(from_noise).sum::<usize>() * (1 + usize::from(settings.null_text().is_some()));
+        let side = settings.bands.first().filter(|_| settings.schedule != Schedule::Dense);
+        let band_share = side.map_or(1.0, |&side| (side as f64 / settings.block as f64).powi(2));
+        rows as f64 * band_share / self.sampler.pass_rows as f64
     }
 
     pub fn release_buffers(&mut self) {
@@ -194,21 +213,7 @@ impl Painter {
 
     /// Queues the next step of as many canvases as share a pass, and returns the FLOPs of each of those.
     pub fn step(&mut self, canvases: &mut [&mut Canvas]) -> Result<Vec<f64>> {
-        let drawings = canvases.iter().map(|canvas| {
-            let [text, null_text] = canvas.conditions.each_ref().map(|encoded| Some(&encoded.as_ref()?.features));
-            let FlowSettings { guidance, rescale, whole_references, .. } = canvas.sketch.settings;
-            let (workspace, references) = canvas.workspaces.split_first()?;
-            Some(Drawing {
-                workspace,
-                references,
-                whole_references,
-                steps: &canvas.steps,
-                text: text?,
-                null_text,
-                guidance,
-                rescale,
-            })
-        });
+        let drawings = canvases.iter().map(|canvas| canvas.drawing());
         let flops = self.sampler.step(&drawings.collect::<Option<Vec<_>>>().context("a canvas was not prepared")?)?;
         for canvas in &mut canvases[..flops.len()] {
             canvas.steps.remove(0);

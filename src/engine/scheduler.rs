@@ -86,6 +86,17 @@ impl Scheduler {
         Ok(std::mem::take(&mut self.events))
     }
 
+    pub fn orders(&self) -> impl Iterator<Item = &Order> {
+        self.running.iter().map(|job| &job.order).chain(&self.waiting)
+    }
+
+    /// Whether another job would add throughput. One that `draws` would not once the flow's passes are always full.
+    pub fn has_room(&self, draws: bool) -> bool {
+        let shares =
+            self.orders().filter_map(|order| Some(self.crew.painter.as_ref()?.pass_share(order.prepared.drawn()?)));
+        self.orders().count() < self.limits.max_num_seqs && !(draws && shares.sum::<f64>() >= 1.0)
+    }
+
     /// A job that was deferred gets the device to itself, and none overtakes it.
     fn admit(&mut self) {
         let is_alone = |order: &Order| order.told.is_some();
@@ -179,8 +190,12 @@ impl Scheduler {
         })
     }
 
+    /// Only the oldest jobs that fill one pass take a step. Taking turns with the rest would make all of them late.
     fn draw(&mut self) -> Result<()> {
-        self.pass(Phase::Step, usize::MAX, |crew, jobs| {
+        let stepping = self.running.iter().filter(|job| job.phase == Phase::Step);
+        let drawings: Vec<_> = stepping.filter_map(|job| job.canvas.as_ref()?.drawing()).collect();
+        let count = self.crew.painter.as_ref().map_or(0, |painter| painter.sampler.sharing(&drawings));
+        self.pass(Phase::Step, count, |crew, jobs| {
             let flops =
                 crew.painter()?.step(&mut jobs.iter_mut().flat_map(|job| &mut job.canvas).collect::<Vec<_>>())?;
             jobs[..flops.len()].iter_mut().for_each(|job| job.follow_step());

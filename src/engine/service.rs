@@ -1,12 +1,13 @@
-//! Engines on threads of their own, one for each device, fed from one queue by threads that prepare the work.
+//! Engines on threads of their own, one for each device, fed from shared queues by threads that prepare the work.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use crossbeam_channel::{Receiver, Sender, bounded, select, unbounded};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::intake::{Intake, Prepared};
@@ -14,19 +15,26 @@ use super::{Engine, Event, Limits, Load, Model, Platform, Sampling, Ticket, Work
 use crate::backend::DeviceId;
 use crate::panics::contained;
 
+/// What a submission and its listener share.
+#[derive(Default)]
+struct Link {
+    is_closed: AtomicBool,
+    busy_microseconds: AtomicU64,
+}
+
 /// Where one piece of work's events go. It always gets a last one, even if its engine is lost.
 struct Listener {
     on_event: Box<dyn FnMut(Event) + Send>,
-    closed: Arc<AtomicBool>,
+    link: Arc<Link>,
 }
 
 impl Listener {
     fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::Relaxed)
+        self.link.is_closed.load(Ordering::Relaxed)
     }
 
     fn tell(&mut self, event: Event) {
-        if !self.closed.fetch_or(matches!(event, Event::Finished(_)), Ordering::Relaxed) {
+        if !self.link.is_closed.fetch_or(matches!(event, Event::Finished(_)), Ordering::Relaxed) {
             (self.on_event)(event);
         }
     }
@@ -38,13 +46,40 @@ impl Drop for Listener {
     }
 }
 
+type Queued = (Prepared, Listener);
+
+/// Work that draws waits apart from the rest, so that a reply need not wait for room in the flow's passes.
+#[derive(Clone)]
+struct Queues<End> {
+    drawing: End,
+    writing: End,
+}
+
+impl<End> Queues<End> {
+    fn of(&self, draws: bool) -> &End {
+        if draws { &self.drawing } else { &self.writing }
+    }
+}
+
+fn queues() -> (Queues<Sender<Queued>>, Queues<Receiver<Queued>>) {
+    let (drawing, writing) = (unbounded(), unbounded());
+    (Queues { drawing: drawing.0, writing: writing.0 }, Queues { drawing: drawing.1, writing: writing.1 })
+}
+
 /// Dropping it cancels the work and frees its pages.
 #[must_use = "dropping a submission cancels it"]
-pub struct Submission(Arc<AtomicBool>);
+pub struct Submission(Arc<Link>);
+
+impl Submission {
+    /// The time of the passes that the work has taken part in so far.
+    pub fn busy_time(&self) -> Duration {
+        Duration::from_micros(self.0.busy_microseconds.load(Ordering::Relaxed))
+    }
+}
 
 impl Drop for Submission {
     fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.0.is_closed.store(true, Ordering::Relaxed);
     }
 }
 
@@ -68,7 +103,7 @@ pub struct Service {
     /// Apart from the global pool, where a large picture would hold up the engines.
     preparers: ThreadPool,
     intake: Arc<Intake>,
-    queue: Option<Sender<(Prepared, Listener)>>,
+    queues: Option<Queues<Sender<Queued>>>,
     workers: Vec<JoinHandle<()>>,
     status: SharedStatus,
     platform: Platform,
@@ -77,7 +112,7 @@ pub struct Service {
 impl Service {
     /// Returns when every device has loaded the model.
     pub fn start(devices: &[DeviceId], model: &Model, limits: Limits) -> Result<Self> {
-        let ((queue, work), (report, reports)) = (unbounded(), bounded(devices.len()));
+        let ((queues, work), (report, reports)) = (queues(), bounded(devices.len()));
         let loads = vec![Load::default(); devices.len()];
         let status = SharedStatus(Arc::new(Mutex::new(Status { loads, preparing: 0, failure: None })));
         let preparers = ThreadPoolBuilder::new().thread_name(|index| format!("intake {index}")).build()?;
@@ -86,8 +121,7 @@ impl Service {
             thread::Builder::new().name(format!("engine {index}")).spawn(move || {
                 match device.open().and_then(|device| Engine::load(&device, &model, limits)) {
                     Ok(engine) => {
-                        let worker =
-                            Worker { index, engine, room: limits.max_num_seqs, listeners: HashMap::new(), status };
+                        let worker = Worker { index, engine, listeners: HashMap::new(), status };
                         worker.report_load();
                         _ = report.send(Ok((worker.engine.scheduler.crew.intake.clone(), worker.engine.platform())));
                         drop(report);
@@ -100,38 +134,38 @@ impl Service {
         let workers = devices.iter().enumerate().map(spawn).collect::<Result<_, _>>()?;
         drop(report);
         let (intake, platform) = Default::default();
-        let mut service = Self { preparers, intake, queue: Some(queue), workers, status, platform };
+        let mut service = Self { preparers, intake, queues: Some(queues), workers, status, platform };
         for _ in devices {
             (service.intake, service.platform) = reports.recv().context("an engine was lost while it loaded")??;
         }
         Ok(service)
     }
 
-    /// Returns at once. Work joins the queue, which has no bound of its own, when it has been prepared. `on_event` runs
+    /// Returns at once. Work joins a queue, which has no bound of its own, when it has been prepared. `on_event` runs
     /// on the service's threads, so it must not block.
     pub fn submit(&self, work: Work, on_event: impl FnMut(Event) + Send + 'static) -> Submission {
-        let closed = Arc::new(AtomicBool::new(false));
-        let mut listener = Listener { on_event: Box::new(on_event), closed: closed.clone() };
-        let (intake, queue, status) = (self.intake.clone(), self.queue.clone(), self.status.clone());
+        let link = Arc::<Link>::default();
+        let mut listener = Listener { on_event: Box::new(on_event), link: link.clone() };
+        let (intake, queues, status) = (self.intake.clone(), self.queues.clone(), self.status.clone());
         status.with(|status| status.preparing += 1);
         self.preparers.spawn_fifo(move || {
             let prepared = (!listener.is_closed()).then(|| contained(|| intake.prepare(work)));
             status.with(|status| status.preparing -= 1);
-            match prepared.zip(queue) {
+            match prepared.zip(queues) {
                 // With no engine left the listener is dropped, and says so.
-                Some((Ok(prepared), queue)) => _ = queue.send((prepared, listener)),
+                Some((Ok(prepared), queues)) => _ = queues.of(prepared.drawn().is_some()).send((prepared, listener)),
                 Some((Err(error), _)) => listener.tell(Event::Finished(Err(error))),
                 None => {}
             }
         });
-        Submission(closed)
+        Submission(link)
     }
 
     /// Over all devices, as of their last steps.
     pub fn current_load(&self) -> Load {
         self.status.with(|status| {
-            let waiting = status.preparing + self.queue.as_ref().map_or(0, Sender::len);
-            let queued = Load { waiting, ..Load::default() };
+            let waiting = self.queues.as_ref().map_or(0, |queues| queues.drawing.len() + queues.writing.len());
+            let queued = Load { waiting: status.preparing + waiting, ..Load::default() };
             status.loads.iter().fold(queued, |sum, load| Load {
                 running: sum.running + load.running,
                 waiting: sum.waiting + load.waiting,
@@ -159,7 +193,7 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
-        self.queue = None;
+        self.queues = None;
         self.workers.drain(..).for_each(|worker| _ = worker.join());
     }
 }
@@ -167,7 +201,6 @@ impl Drop for Service {
 struct Worker {
     index: usize,
     engine: Engine,
-    room: usize,
     listeners: HashMap<Ticket, Listener>,
     status: SharedStatus,
 }
@@ -175,26 +208,53 @@ struct Worker {
 impl Worker {
     fn report_load(&self) {
         self.status.with(|status| status.loads[self.index] = self.engine.current_load());
+        for job in &self.engine.scheduler.running {
+            if let Some(Listener { link, .. }) = self.listeners.get(&job.order.ticket) {
+                link.busy_microseconds.store((job.seconds.total * 1e6) as u64, Ordering::Relaxed);
+            }
+        }
     }
 
     fn fail(&self, cause: String) {
         self.status.with(|status| _ = status.failure.get_or_insert(cause));
     }
 
-    /// It takes only as much as it can run, so that the rest stays free for another device.
-    fn serve(mut self, queue: &Receiver<(Prepared, Listener)>) {
+    fn take(&mut self, (work, listener): Queued) {
+        if !listener.is_closed() {
+            self.listeners.insert(self.engine.enqueue(Ok(work)), listener);
+        }
+    }
+
+    /// Takes only as much as keeps the device busy, so that work ends soon after it starts, and the rest
+    /// stays free for another device.
+    fn fill(&mut self, queues: &Queues<Receiver<Queued>>) {
+        loop {
+            // The kind that has fewer places goes first, so that neither can starve the other.
+            let drawing = self.engine.scheduler.orders().filter(|order| order.prepared.drawn().is_some()).count();
+            let draws_first = 2 * drawing <= self.listeners.len();
+            let mut kinds =
+                [draws_first, !draws_first].into_iter().filter(|&draws| self.engine.scheduler.has_room(draws));
+            let Some(work) = kinds.find_map(|draws| queues.of(draws).try_recv().ok()) else { return };
+            self.take(work);
+        }
+    }
+
+    fn serve(mut self, queues @ Queues { drawing, writing }: &Queues<Receiver<Queued>>) {
         loop {
             self.listeners
                 .extract_if(|_, listener| listener.is_closed())
                 .for_each(|(ticket, _)| self.engine.cancel(ticket));
             self.report_load();
-            let first = if self.listeners.is_empty() { queue.recv().ok() } else { None };
-            if first.is_none() && self.listeners.is_empty() {
-                return;
+            if self.listeners.is_empty() {
+                // One queue may still hold work when the other is found to be closed.
+                let first = select! {
+                    recv(drawing) -> work => work.or_else(|_| writing.recv()),
+                    recv(writing) -> work => work.or_else(|_| drawing.recv()),
+                };
+                let Ok(work) = first else { return };
+                self.take(work);
             }
-            let open = first.into_iter().chain(queue.try_iter()).filter(|(_, listener)| !listener.is_closed());
-            let room = self.room - self.listeners.len();
-            self.listeners.extend(open.take(room).map(|(work, listener)| (self.engine.enqueue(Ok(work)), listener)));
+            self.fill(queues);
             match self.engine.step() {
                 Ok(events) => {
                     self.report_load();
@@ -213,5 +273,26 @@ impl Drop for Worker {
         if thread::panicking() {
             self.fail("an engine panicked".into());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::tests::{episode, load, reply};
+
+    #[test]
+    fn a_reply_does_not_wait_behind_drawings_for_which_there_is_no_room() {
+        let ((senders, receivers), (mut engine, _)) = (queues(), load(&Model::nano().unwrap()));
+        engine.scheduler.crew.painter().unwrap().sampler.pass_rows = 1;
+        for work in [episode(3), episode(3), reply(32)] {
+            let prepared = engine.scheduler.crew.intake.prepare(work).unwrap();
+            let listener = Listener { on_event: Box::new(drop), link: Arc::default() };
+            assert!(senders.of(prepared.drawn().is_some()).send((prepared, listener)).is_ok());
+        }
+        let status = SharedStatus(Arc::new(Mutex::new(Status { loads: Vec::new(), preparing: 0, failure: None })));
+        let mut worker = Worker { index: 0, engine, listeners: HashMap::new(), status };
+        worker.fill(&receivers);
+        assert_eq!([worker.listeners.len(), receivers.drawing.len(), receivers.writing.len()], [2, 1, 0]);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use image::RgbImage;
 
-use super::{FlowSettings, Start};
+use super::{FlowSettings, Manifest, Start};
 use crate::models::patches::check_aspect_ratio;
 use crate::picture::{Filter, resize};
 
@@ -76,4 +76,12 @@ pub(super) fn resized(picture: &Arc<RgbImage>, (width, height): (u32, u32)) -> A
 pub fn fit(picture: &RgbImage, area: u32) -> RgbImage {
     let (width, height) = fitted_size(picture.dimensions(), area);
     resize(picture, width, height, Filter::Lanczos)
+}
+
+/// The size at which a model's controller is shown a picture in an episode, before both are cut to whole tokens.
+pub fn view_size(size: (u32, u32), manifest: &Manifest, settings: &FlowSettings) -> (u32, u32) {
+    let (width, height) =
+        manifest.workspace_area.filter(|_| settings.resize).map_or(size, |area| fitted_size(size, area));
+    let area = manifest.view_area.filter(|&area| u64::from(width) * u64::from(height) > area.into());
+    area.map_or((width, height), |area| fitted_size((width, height), area))
 }

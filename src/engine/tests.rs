@@ -23,14 +23,14 @@ fn picture(side: u32) -> RgbImage {
     RgbImage::from_fn(side, side, |x, y| Rgb([x * 7, x * y, x ^ y].map(|level| level as u8)))
 }
 
-fn episode(size: usize) -> Work {
+pub(super) fn episode(size: usize) -> Work {
     let overrides = Overrides { max_hops: Some(3), ..Overrides::default() };
     let level = Level::generate(Task::Maze, size, 1, 0).unwrap();
     let problem = Problem::level(level, None, &Model::nano().unwrap().manifest, &overrides).unwrap();
     Work::Episode(Request { watch: Watch::Logprobs(1), ..problem.request() })
 }
 
-fn reply(side: u32) -> Work {
+pub(super) fn reply(side: u32) -> Work {
     Work::Reply(Turn::new(vec![picture(side)], "Find a path.", Sampling::default(), 4))
 }
 
@@ -63,7 +63,7 @@ fn run(engine: &mut Engine, jobs: impl IntoIterator<Item = Work>) -> (Vec<Vec<St
     (told.into_values().collect(), deferrals)
 }
 
-fn load(model: &Model) -> (Engine, Faults) {
+pub(super) fn load(model: &Model) -> (Engine, Faults) {
     let faults = Faults::default();
     (Engine::load(&faults.device(), model, LIMITS).unwrap(), faults)
 }
@@ -133,4 +133,25 @@ fn a_lost_device_is_no_fault_of_a_job() {
         faults.state().is_lost = true;
         assert_eq!(engine.step().err().unwrap().root_cause().to_string(), "the device is gone");
     }
+}
+
+#[test]
+fn once_a_pass_is_full_the_oldest_job_finishes_first_and_no_more_are_wanted() {
+    let model = Model::open(Folder::new("tests/fixtures/edit")).unwrap();
+    let (mut engine, _) = load(&model);
+    let together = run(&mut engine, [32, 32, 32].map(|side| edit(&model, side))).0;
+    // Each edit has a picture and a reference of four tokens, in two branches.
+    engine.scheduler.crew.painter().unwrap().sampler.pass_rows = 24;
+    let submit = |_| (engine.submit(edit(&model, 32)), engine.scheduler.has_room(true));
+    let (tickets, room): (Vec<_>, Vec<_>) = (0..3).map(submit).unzip();
+    assert_eq!(room, [true, false, false]);
+    let mut steps = Vec::new();
+    while !engine.is_idle() {
+        let events = engine.step().unwrap();
+        steps.extend(events.iter().filter(|(_, event)| matches!(event, Event::Step)).map(|(ticket, _)| *ticket));
+        let waiting = engine.scheduler.running.iter().filter(|job| !steps.contains(&job.order.ticket));
+        assert!(waiting.map(|job| job.seconds.flow).all(|seconds| seconds == 0.0));
+    }
+    assert_eq!(steps, tickets.iter().flat_map(|&ticket| [ticket; 2]).collect::<Vec<_>>());
+    assert!(run(&mut engine, [32, 32, 32].map(|side| edit(&model, side))).0 == together);
 }

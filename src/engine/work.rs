@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use image::RgbImage;
 use serde::Serialize;
 
-use super::{FlowSettings, Sampling, Settings};
+use super::{FlowSettings, Sampling, Settings, StopFilter};
 use crate::models::latent::Latent;
 use crate::models::tokenizer::Role;
+
+const MAX_EDIT_PICTURES: usize = 8;
 
 pub enum Work {
     Episode(Request),
@@ -61,7 +63,7 @@ pub enum Watch {
 
 #[derive(Clone, Debug)]
 pub struct WrittenToken {
-    /// What it adds to the text, which is nothing in the middle of a character.
+    /// What it adds to the text, which is nothing in the middle of a character or of what may be a stop sequence.
     pub piece: String,
     /// Under the model's own distribution: this token, then the likeliest ones.
     pub logprobs: Vec<Logprob>,
@@ -184,6 +186,13 @@ pub struct Edit {
     pub noise: Option<Latent>,
 }
 
+impl Edit {
+    pub fn check_picture_count(count: usize) -> Result<()> {
+        ensure!((1..=MAX_EDIT_PICTURES).contains(&count), "an edit takes from 1 to {MAX_EDIT_PICTURES} pictures");
+        Ok(())
+    }
+}
+
 pub struct Edited {
     pub picture: RgbImage,
     pub latent: Latent,
@@ -205,6 +214,8 @@ pub struct Turn {
     pub seed: u64,
     /// If there are any, the reply is one of them.
     pub choices: Vec<String>,
+    /// The reply ends before the first of these sequences.
+    pub stop: StopFilter,
     pub watch: Watch,
     /// Whether the reply keeps its logits.
     pub record: bool,
@@ -217,7 +228,8 @@ impl Turn {
             Role::User,
             pictures.into_iter().map(Content::Picture).chain([Content::Text(prompt.into())]).collect(),
         )];
-        Self { messages, sampling, max_tokens, seed: 0, choices: Vec::new(), watch: Watch::Nothing, record: false }
+        let (choices, stop) = Default::default();
+        Self { messages, sampling, max_tokens, seed: 0, choices, stop, watch: Watch::Nothing, record: false }
     }
 }
 

@@ -72,6 +72,8 @@ struct Shape {
 pub struct Sampler {
     device: Device,
     pub workspaces: Workspaces,
+    /// The most image rows in a pass, unless one drawing has more.
+    pub pass_rows: usize,
     network: Mmdit,
     texts: Arena,
     passes: Passes<Shape, ()>,
@@ -83,6 +85,7 @@ impl Sampler {
             device: device.clone(),
             workspaces: Workspaces::new(device, network.config.out_channels)?,
             texts: Arena::new(device, device.activation_type(), INITIAL_TEXT_ROWS, network.config.joint_attention_dim)?,
+            pass_rows: (MAX_PASS_ELEMENTS / network.config.width()).min(MAX_PASS_ROWS),
             network,
             passes: Passes::new(device),
         })
@@ -102,16 +105,20 @@ impl Sampler {
         self.texts.shrink();
     }
 
-    /// Queues the first step of as many drawings as share one pass, and returns the FLOPs of each of those.
-    pub fn step(&mut self, drawings: &[Drawing]) -> Result<Vec<f64>> {
-        let sigmas = |ahead: usize| drawings.iter().filter_map(move |drawing| Some(drawing.steps.get(ahead)?.sigma));
-        self.network.prepare(sigmas(0).collect(), (1..MAX_STEPS).flat_map(sigmas))?;
-        let most_rows = (MAX_PASS_ELEMENTS / self.network.config.width()).min(MAX_PASS_ROWS);
+    /// How many of the drawings, from the first, share one pass.
+    pub fn sharing(&self, drawings: &[Drawing]) -> usize {
         let totals = drawings.iter().scan(0, |total, drawing| {
             *total += drawing.image_rows();
             Some(*total)
         });
-        self.pass(&drawings[..totals.take_while(|&total| total <= most_rows).count().max(1)])
+        totals.take_while(|&total| total <= self.pass_rows).count().max(1)
+    }
+
+    /// Queues the first step of as many drawings as share one pass, and returns the FLOPs of each of those.
+    pub fn step(&mut self, drawings: &[Drawing]) -> Result<Vec<f64>> {
+        let sigmas = |ahead: usize| drawings.iter().filter_map(move |drawing| Some(drawing.steps.get(ahead)?.sigma));
+        self.network.prepare(sigmas(0).collect(), (1..MAX_STEPS).flat_map(sigmas))?;
+        self.pass(&drawings[..self.sharing(drawings)])
     }
 
     fn pass(&mut self, drawings: &[Drawing]) -> Result<Vec<f64>> {

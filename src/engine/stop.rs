@@ -5,8 +5,9 @@ use anyhow::{Result, ensure};
 const MAX_SEQUENCES: usize = 16;
 const MAX_SEQUENCE_BYTES: usize = 256;
 
-#[derive(Clone)]
-pub(super) struct StopFilter {
+/// By default it has no sequences.
+#[derive(Clone, Default)]
+pub struct StopFilter {
     sequences: Vec<String>,
     /// The end of the text, which may yet become a sequence.
     held: String,
