@@ -66,11 +66,11 @@ fn files_are_told_by_their_content() {
         assert!(picture::has_signature(&std::fs::read(&path).unwrap()));
         assert_eq!(picture::open(&path).unwrap(), pattern());
     }
-    for text in ["", "P1 looks like a bitmap's signature"] {
+    for text in ["", "P1 looks like a bitmap's signature", "BM is that of another kind of bitmap"] {
         fs::write(&path, text).unwrap();
         assert!(!picture::has_signature(&std::fs::read(&path).unwrap()));
         let message = format!("{:#}", picture::open(&path).unwrap_err());
-        assert!(message.contains("misnamed.jpg") && message.contains("not a PNG, JPEG or WebP"), "{message}");
+        assert!(message.contains("misnamed.jpg") && message.contains("not a PNG, JPEG"), "{message}");
     }
     assert!(picture::open(folder.path().join("absent")).unwrap_err().to_string().contains("absent"));
 }
@@ -106,6 +106,51 @@ fn oversized_and_truncated_pictures_are_refused() {
     );
     let png = encode(pattern(), ImageFormat::Png);
     assert_eq!(picture::decode(&png[..png.len() / 2]).unwrap_err().to_string(), "damaged picture");
+}
+
+fn saved(name: &str) -> Vec<u8> {
+    fs::read(format!("tests/fixtures/saved/{name}")).unwrap()
+}
+
+#[test]
+fn every_format_that_pillow_saves_gives_its_pixels() {
+    let read = |name| picture::decode(&saved(name)).unwrap();
+    let colours = read("picture.png");
+    assert!(["picture.gif", "picture.bmp", "picture.tiff"].map(read).iter().all(|picture| *picture == colours));
+    let grey = |Rgb(levels): Rgb<u8>| {
+        levels.iter().zip([0.299, 0.587, 0.114]).map(|(&level, share)| f32::from(level) * share).sum::<f32>()
+    };
+    let greys = RgbImage::from_fn(24, 16, |x, y| Rgb([grey(colours[(x, y)]) as u8; 3]));
+    for (name, expected) in [("progressive.jpg", &colours), ("cmyk.jpg", &colours), ("grey.jpg", &greys)] {
+        let error: usize = read(name).iter().zip(expected.iter()).map(|(a, b)| usize::from(a.abs_diff(*b))).sum();
+        assert!(error / expected.len() < 5, "{name}: mean error {}", error / expected.len());
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_off_anywhere_is_refused_or_has_all_its_pixels() {
+    let names = ["picture.png", "picture.gif", "picture.bmp", "picture.tiff", "progressive.jpg", "grey.jpg"];
+    let encoded = [ImageFormat::Jpeg, ImageFormat::WebP].map(|format| encode(pattern(), format));
+    for (index, bytes) in names.map(saved).into_iter().chain(encoded).enumerate() {
+        let whole = picture::decode(&bytes).unwrap();
+        assert!(picture::decode(&[&bytes[..], b"trailer"].concat()).unwrap() == whole);
+        for length in 0..bytes.len() {
+            let cut = picture::decode(&bytes[..length]).ok();
+            assert!(cut.is_none_or(|cut| cut == whole), "file {index}: {length} of {} bytes", bytes.len());
+        }
+    }
+}
+
+#[test]
+fn too_many_pixels_in_all_are_refused_from_the_headers() {
+    let (folder, mut header) = (tempfile::tempdir().unwrap(), encode(pattern(), ImageFormat::Bmp));
+    header[18..26].copy_from_slice([8000u32.to_le_bytes(); 2].as_flattened());
+    let path = folder.path().join("cut.bmp");
+    fs::write(&path, header).unwrap();
+    assert_eq!(
+        picture::open_all(&vec![path; 5]).unwrap_err().to_string(),
+        "the pictures may have 256 megapixels in all"
+    );
 }
 
 #[test]

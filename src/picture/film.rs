@@ -48,7 +48,7 @@ pub fn film_strip(frames: &[Frame]) -> RgbImage {
 pub fn write_animation(path: impl AsRef<Path>, frames: &[Frame]) -> Result<()> {
     let path = path.as_ref();
     encode_gif(frames)
-        .and_then(|bytes| Ok(std::fs::write(path, bytes)?))
+        .and_then(|bytes| Ok(crate::staging::write(path, &bytes)?))
         .with_context(|| format!("cannot write {}", path.display()))
 }
 

@@ -7,6 +7,6 @@ mod resize;
 mod write;
 
 pub use film::{Frame, film_strip, write_animation};
-pub use read::{MAX_PIXELS, decode, has_signature, open};
+pub use read::{MAX_PIXELS, decode, has_signature, open, open_all, pixels};
 pub use resize::{Filter, resize};
 pub use write::Destination;

@@ -1,49 +1,111 @@
 //! Picture files as upright, opaque, 8-bit RGB.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Cursor, Seek};
-use std::path::Path;
+use std::io::{BufRead, BufReader, Cursor, Read};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
+use zune_jpeg::JpegDecoder;
+use zune_jpeg::zune_core::bytestream::ZCursor;
+use zune_jpeg::zune_core::options::DecoderOptions;
+
+use crate::signature::refuse_unreadable;
 
 /// A larger picture is refused from its header, before it takes any memory.
 pub const MAX_PIXELS: u64 = 64_000_000;
+/// Likewise for the pictures of one prompt together.
+const MAX_TOTAL_PIXELS: u64 = 4 * MAX_PIXELS;
+/// Enough for the largest picture without compression, at 16 bits and with alpha.
+const MAX_FILE_BYTES: u64 = 512 << 20;
 
-pub(super) const FORMATS: [ImageFormat; 3] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP];
+const FORMATS: [ImageFormat; 6] =
+    [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif, ImageFormat::Bmp, ImageFormat::Tiff];
 
-/// Reads a PNG, JPEG or WebP file, whatever its name. EXIF rotation is applied and transparency becomes white.
+/// Reads a picture file, whatever its name. EXIF rotation is applied and transparency becomes white.
 pub fn open(path: impl AsRef<Path>) -> Result<RgbImage> {
-    let path = path.as_ref();
-    let read = || decode_from(BufReader::new(File::open(path)?));
-    read().with_context(|| format!("cannot read {}", path.display()))
+    with_bytes(path.as_ref(), decode)
 }
 
-/// As [`open`], for a file's bytes.
-pub fn decode(bytes: &[u8]) -> Result<RgbImage> {
-    decode_from(Cursor::new(bytes))
+/// Checks every header before it decodes the first picture.
+pub fn open_all(paths: &[PathBuf]) -> Result<Vec<RgbImage>> {
+    let mut total = 0;
+    for path in paths {
+        total += with_bytes(path, pixels)?;
+        ensure!(total <= MAX_TOTAL_PIXELS, "the pictures may have {} megapixels in all", MAX_TOTAL_PIXELS / 1_000_000);
+    }
+    paths.iter().map(open).collect()
+}
+
+fn with_bytes<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
+    let read = || {
+        // Opening a pipe could block for good.
+        let metadata = path.metadata()?;
+        ensure!(metadata.is_file(), "it is not a regular file");
+        ensure!(metadata.len() <= MAX_FILE_BYTES, "the file is past the limit of {} MiB", MAX_FILE_BYTES >> 20);
+        let (mut file, mut bytes) = (BufReader::new(File::open(path)?), Vec::new());
+        check_signature(file.fill_buf()?)?;
+        file.read_to_end(&mut bytes)?;
+        parse(&bytes)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Whether a file starts like a picture that [`open`] reads.
 pub fn has_signature(bytes: &[u8]) -> bool {
-    image::guess_format(bytes).is_ok_and(|format| FORMATS.contains(&format))
+    // A text may start with BMP's two letters, but has no zero where BMP has its header's size.
+    let is_text = |format| format == ImageFormat::Bmp && bytes.get(17) != Some(&0);
+    image::guess_format(bytes).is_ok_and(|format| FORMATS.contains(&format) && !is_text(format))
 }
 
-fn decode_from(mut source: impl BufRead + Seek) -> Result<RgbImage> {
-    ensure!(has_signature(source.fill_buf()?), "not a PNG, JPEG or WebP picture");
-    let mut decoder = ImageReader::new(source).with_guessed_format()?.into_decoder().context("damaged picture")?;
+fn check_signature(bytes: &[u8]) -> Result<()> {
+    refuse_unreadable(bytes)?;
+    ensure!(has_signature(bytes), "not a PNG, JPEG, WebP, GIF, BMP or TIFF picture");
+    Ok(())
+}
+
+fn read_header(bytes: &[u8]) -> Result<impl ImageDecoder> {
+    check_signature(bytes)?;
+    let decoder =
+        ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder().context("damaged picture")?;
     let (width, height) = decoder.dimensions();
     ensure!(
         u64::from(width) * u64::from(height) <= MAX_PIXELS,
         "the picture is {width} x {height}, past the limit of {} megapixels",
         MAX_PIXELS / 1_000_000
     );
+    Ok(decoder)
+}
+
+/// How many a file's header promises.
+pub fn pixels(bytes: &[u8]) -> Result<u64> {
+    let (width, height) = read_header(bytes)?.dimensions();
+    Ok(u64::from(width) * u64::from(height))
+}
+
+/// As [`open`], for a file's bytes.
+pub fn decode(bytes: &[u8]) -> Result<RgbImage> {
+    let mut decoder = read_header(bytes)?;
     // Viewers show a picture with damaged EXIF data as it is stored.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    let mut picture = DynamicImage::from_decoder(decoder).context("damaged picture")?;
+    let picture = match image::guess_format(bytes)? {
+        ImageFormat::Jpeg => decode_jpeg(bytes, decoder.dimensions()),
+        _ => DynamicImage::from_decoder(decoder).map_err(Into::into),
+    };
+    let mut picture = picture.context("damaged picture")?;
     picture.apply_orientation(orientation);
     Ok(flatten_onto_white(picture))
+}
+
+/// `image` fills in whatever is missing from a file that is cut off. Its decoder's incremental mode reports that, and
+/// unlike its strict mode still takes the small faults that cameras make.
+fn decode_jpeg(bytes: &[u8], (width, height): (u32, u32)) -> Result<DynamicImage> {
+    let options = DecoderOptions::default().set_strict_mode(false).set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options);
+    decoder.set_incremental_mode(true);
+    let levels = decoder.decode().context("it is cut off or corrupt")?;
+    Ok(RgbImage::from_raw(width, height, levels).context("its colours are not supported")?.into())
 }
 
 fn flatten_onto_white(picture: DynamicImage) -> RgbImage {

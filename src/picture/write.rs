@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use image::{ImageFormat, RgbImage};
 
-use super::read::FORMATS;
 use crate::staging;
+
+const FORMATS: [ImageFormat; 3] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP];
 
 /// A file name that is checked before the long work of drawing.
 pub struct Destination {
@@ -33,9 +34,23 @@ impl Destination {
 
     /// A failure leaves an older file of this name whole.
     pub fn save(&self, picture: &RgbImage) -> Result<()> {
+        staging::write(&self.path, &self.encode(picture)?).with_context(|| cannot_write(&self.path))
+    }
+
+    /// Like [`Self::save`], but it never replaces another picture.
+    pub fn save_new(&self, picture: &RgbImage) -> Result<()> {
+        if !self.path.exists() {
+            return self.save(picture);
+        }
+        let is_same = std::fs::read(&self.path).with_context(|| cannot_write(&self.path))? == self.encode(picture)?;
+        ensure!(is_same, "{}: another file of this name exists already", cannot_write(&self.path));
+        Ok(())
+    }
+
+    fn encode(&self, picture: &RgbImage) -> Result<Vec<u8>> {
         let mut bytes = Cursor::new(Vec::new());
         picture.write_to(&mut bytes, self.format).with_context(|| cannot_write(&self.path))?;
-        staging::write(&self.path, bytes.get_ref()).with_context(|| cannot_write(&self.path))
+        Ok(bytes.into_inner())
     }
 }
 
