@@ -2,13 +2,12 @@
 
 mod artifacts;
 mod edit_report;
-mod intent;
 mod overrides;
 mod problem;
 mod report;
 
-pub use artifacts::{prepare_folder, write_artifacts};
+pub use artifacts::{first_artifact, prepare_folder, write_artifacts};
 pub use edit_report::EditReport;
-pub use overrides::{FlowOverrides, Overrides};
+pub use overrides::{FlowOverrides, Overrides, set_field};
 pub use problem::Problem;
 pub use report::Report;

@@ -1,7 +1,9 @@
-//! Settings that differ from a model's defaults. They double as command-line flags and as fields of a batch's rows.
+//! Settings that differ from a model's defaults. They double as command-line flags and as fields of rows and requests.
 
 use anyhow::Result;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::engine::{Condition, FlowSettings, Mode, Settings};
 use crate::flow::{Schedule, Spectral};
@@ -84,6 +86,9 @@ pub struct Overrides {
     /// The controller's temperature; 0 is greedy
     #[arg(long)]
     pub temperature: Option<f32>,
+    /// The prompt is a question about the level, which is then not solved or judged
+    #[arg(long)]
+    pub question: bool,
     #[command(flatten)]
     #[serde(flatten)]
     pub flow: FlowOverrides,
@@ -102,4 +107,19 @@ impl Overrides {
         settings.check()?;
         Ok(settings)
     }
+}
+
+/// Sets a field of [`Overrides`] or [`FlowOverrides`] by its name. Returns whether there is such a field.
+pub fn set_field<T: Serialize + DeserializeOwned>(overrides: &mut T, name: &str, value: Value) -> Result<bool> {
+    let mut fields = serde_json::to_value(&*overrides)?;
+    if fields.get(name).is_none() {
+        return Ok(false);
+    }
+    fields[name] = value;
+    // Only the name of a choice can be a bad text, and the flags take those in any letter case.
+    if let Some(text) = fields[name].as_str().filter(|_| T::deserialize(&fields).is_err()) {
+        fields[name] = text.to_lowercase().into();
+    }
+    *overrides = T::deserialize(&fields)?;
+    Ok(true)
 }

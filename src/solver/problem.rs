@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use image::RgbImage;
 use image::imageops::{self, FilterType};
 
 use super::Overrides;
-use super::intent::asks_for_a_plan;
 use crate::engine::{Manifest, Mode, Pictures, Request, Settings};
 use crate::tasks::{self, Content, Level};
 
@@ -23,7 +22,8 @@ pub struct Problem {
 
 impl Problem {
     pub fn level(level: Level, prompt: Option<&str>, manifest: &Manifest, overrides: &Overrides) -> Result<Self> {
-        if let Some(question) = prompt.filter(|prompt| !asks_for_a_plan(prompt)) {
+        if overrides.question {
+            let question = prompt.context("a question about a level needs a prompt")?;
             let example = level.task().query();
             ensure!(
                 manifest.pictures == Pictures::Any,

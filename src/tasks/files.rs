@@ -11,6 +11,7 @@ use walkdir::WalkDir;
 use super::level::Level;
 use super::{recognise, text};
 use crate::picture;
+use crate::signature::refuse_unreadable;
 
 /// The largest file of levels, text or picture.
 pub const MAX_FILE_BYTES: usize = 32 << 20;
@@ -24,6 +25,8 @@ pub struct Folder {
     pub levels: Vec<(String, Level)>,
     /// Files that look like no level at all, and hidden files and folders.
     pub skipped: Vec<String>,
+    /// Those of them that are neither hidden nor a README or its like, and so may hold levels in a form that is not read.
+    pub unread: Vec<String>,
 }
 
 /// The levels of a text file in any format, or the level in a picture of tiles.
@@ -46,6 +49,7 @@ pub fn read_content(path: &Path) -> Result<Content> {
         if picture::has_signature(&bytes) {
             return picture::decode(&bytes).map(Content::Picture);
         }
+        refuse_unreadable(&bytes)?;
         Level::parse_all(&encoding_rs::UTF_8.decode(&bytes).0).map(Content::Levels)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
@@ -91,12 +95,15 @@ pub fn read_folder(path: &Path) -> Result<Folder> {
                 entries.skip_current_dir();
                 folder.skipped.push(name);
             }
-        } else if is_hidden(entry.path()) || !entry.file_type().is_file() {
+        } else if is_hidden(entry.path()) || is_document(entry.path()) || !entry.file_type().is_file() {
             folder.skipped.push(name);
         } else {
             match load(entry.path()) {
                 Ok(levels) => folder.add(&name, levels),
-                Err(refusal) if refusal.is_foreign || is_document(entry.path()) => folder.skipped.push(name),
+                Err(refusal) if refusal.is_foreign => {
+                    folder.unread.push(name.clone());
+                    folder.skipped.push(name);
+                }
                 Err(refusal) => return Err(refusal.error),
             }
         }
@@ -151,6 +158,8 @@ fn load(path: &Path) -> Result<Vec<(usize, Level)>, Refusal> {
         let level = Level::from_picture(&picture);
         return Ok(vec![(1, level.map_err(|error| refuse(error, !recognise::resembles_tiles(&picture)))?)]);
     }
+    refuse_unreadable(&bytes).map_err(|error| refuse(error, true))?;
     let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
-    check_size(&bytes).and_then(|()| text::parse(&text)).map_err(|error| refuse(error, !text::resembles_level(&text)))
+    let parsed = check_size(&bytes).and_then(|()| text::parse(&text));
+    Ok(parsed.map_err(|error| refuse(error, !text::resembles_level(&text)))?.levels)
 }

@@ -53,15 +53,14 @@ fn a_cut_off_picture_is_refused() {
 #[test]
 fn a_question_is_refused() {
     let sandbox = with_pictures();
-    for line in ["solve lake.png", "solve lake.txt"] {
+    for line in ["solve lake.png --question", "solve lake.txt --question"] {
         sandbox.ask(line, "How many holes are there?").assert_refused(&["question"]);
     }
 }
 
 #[test]
-fn a_question_that_shares_a_word_with_the_task_is_refused() {
-    let sandbox = with_pictures();
-    for question in ["What colour is the goal?", "How many holes are on the way?"] {
-        sandbox.ask("solve lake.png", question).assert_refused(&["question"]);
+fn a_level_is_solved_whatever_the_words_of_its_prompt() {
+    for prompt in ["Solve it, in as many steps as needed", "Löse das."] {
+        Sandbox::new().ask("solve lake.txt --json", prompt).assert_solves_the_lake();
     }
 }

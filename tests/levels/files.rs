@@ -49,6 +49,7 @@ fn a_folder_is_read_in_order_and_its_other_files_are_listed() {
         read.skipped.join(" "),
         ".git .hidden.txt LICENSE README.md actions.json notes.txt photo.png vocabulary.json"
     );
+    assert_eq!(read.unread.join(" "), "actions.json notes.txt photo.png vocabulary.json");
     assert_eq!(read_folder(&folder.path().join("a.jsonl")).unwrap().levels, read.levels[..2]);
     assert_refused(read_folder(&folder.path().join("notes.txt")), "notes.txt");
     assert_refused(read_folder(&folder.path().join("absent")), "absent");
@@ -60,7 +61,7 @@ fn a_broken_level_stops_a_folder() {
         "FF\nFG",
         "SFQG",
         "sfff\nfqfg",
-        "Level 1\nSFF\nFFG",
+        "Level 1\nSFF\nFG",
         "S\0F\0\n\0F\0G\0",
         "S.P\nTT",
         "#####\n#S E#",
@@ -90,4 +91,11 @@ fn an_oversized_file_is_refused() {
     let path = folder.path().join("huge.txt");
     fs::File::options().write(true).open(&path).unwrap().set_len(MAX_FILE_BYTES as u64 + 1).unwrap();
     assert_refused(read_file(&path), "huge.txt: the file is past the limit of 32 MiB");
+}
+
+#[test]
+fn a_packed_file_is_named_for_what_it_is() {
+    for (start, kind) in [(&b"\x1f\x8b\x08\0"[..], "a gzip file"), (b"PAR1\x15\x04", "a Parquet file")] {
+        assert_refused(read_file(&folder_of(&[("levels", start)]).path().join("levels")), kind);
+    }
 }

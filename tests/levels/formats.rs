@@ -38,6 +38,19 @@ fn as_bitmasks(maze: &Level) -> String {
     text
 }
 
+fn as_description(lake: &Level) -> String {
+    let places = |letter| {
+        let place = |[row, col]: [usize; 2]| format!("Row {}, Column {}", row + 1, col + 1);
+        positions(&letters(lake), letter).into_iter().map(place).collect::<Vec<_>>().join("; ")
+    };
+    let holes = match &*places('H') {
+        "" => "There is no holes in this map".into(),
+        holes => format!("The hole(s) are at: {holes}"),
+    };
+    let (rows, cols, start, goal) = (lake.rows(), lake.cols(), places('S').to_lowercase(), places('G'));
+    format!("This is a {rows}x{cols} map.\nThe player is at: {start};\n{holes};\nThe goal is at: {goal}.")
+}
+
 fn as_record(level: &Level) -> String {
     let rows = letters(level);
     let [row, col] = positions(&rows, 'S')[0];
@@ -61,7 +74,7 @@ fn spellings(level: &Level) -> Vec<String> {
     all.extend(["", " ", ",", ", ", ";", "\t"].map(separated));
     let is_square = level.rows() == level.cols();
     match level.task() {
-        Task::Lake => all.extend([as_table(level), as_record(level)]),
+        Task::Lake => all.extend([as_table(level), as_record(level), as_description(level)]),
         Task::Maze if is_square => all.push(as_bitmasks(level)),
         Task::Room if is_square => all.push(as_record(level)),
         _ => {}
@@ -88,6 +101,30 @@ proptest! {
         let texts: Vec<String> = originals.iter().flat_map(spellings).collect();
         let expected: Vec<Level> = originals.iter().flat_map(|l| vec![l.clone(); spellings(l).len()]).collect();
         prop_assert_eq!(Level::parse_all(&texts.join("\n\n")).unwrap(), expected);
+    }
+
+    #[test]
+    fn prose_around_a_level_is_set_apart(original in any_level()) {
+        for text in spellings(&original) {
+            for (above, below) in [("Level 1\n", ""), ("# My level\n\n", "\n\nSolve it, please."), ("Уровень\n```text\n", "\n```\nThanks")] {
+                let (levels, prose) = Level::parse_with_prose(&format!("{above}{}{below}", text.trim_end())).unwrap();
+                prop_assert_eq!(&levels[..], std::slice::from_ref(&original));
+                prop_assert!(prose.starts_with(above.lines().next().unwrap()) && prose.ends_with(below.lines().last().unwrap_or("")));
+            }
+        }
+    }
+
+    #[test]
+    fn a_row_that_shares_its_line_is_never_dropped(original in any_level()) {
+        for text in spellings(&original) {
+            for (before, after) in [("```", "```"), ("Solve this: ", ""), ("Solve this ", ""), ("", " and solve it"), ("", " # last row")] {
+                let text = format!("{before}{}{after}", text.trim_end());
+                match Level::parse_all(&text) {
+                    Ok(levels) => prop_assert_eq!(&levels[..], std::slice::from_ref(&original), "{}", text),
+                    Err(error) => prop_assert!(before != "```", "{}: {}", text, error),
+                }
+            }
+        }
     }
 
     #[test]
@@ -177,7 +214,13 @@ fn mistakes_are_named_with_their_line() {
         ("SP\nTP", "line 2: a second printer"),
         ("SFF\nFG", "line 2: ragged rows"),
         ("SF\nQG", "line 2: unknown character 'Q'"),
-        ("My level\nSF\nFG", "line 1: unknown character 'M': this line is not part of a level"),
+        ("Hello there", "there is no level"),
+        ("Solve: FQF\nSFF\nFFG", "line 1: this may be a row"),
+        ("SFF\nFFG\nOOO", "line 3: this may be a row"),
+        ("This is a 2x2 map.\nThe player is at: row 3, column 1;", "line 2: row 3, column 1 is outside"),
+        ("This is a 2x2 map.\nThe player is at: row 1, column 1;", "line 1: the description ends before the hole"),
+        (&"F".repeat(2 << 20), "line 1: it is past the limit of 1 MiB"),
+        (&"F\n".repeat(2 << 20), "line 1048577: the text is past the limit"),
         ("S,,F\n,F,G", "line 1: a cell is empty"),
         ("SFF,FHF,FFG", "line 1: only some cells are separated"),
         ("S  P\n  TT", "line 1: only some cells are separated"),

@@ -2,10 +2,11 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::{DELIMITERS, Line, QUOTES, common_width, is_separator};
+use super::{DELIMITERS, Line, QUOTES, check_drawn_side, common_width, is_separator};
 use crate::tasks::level::{Cell, Kind, Level, Task};
 
 pub(super) fn parse(lines: &[Line]) -> Result<Level> {
+    check_drawn_side(lines.len(), &lines[0])?;
     // Spaces are open cells, so only the top wall can show what separates the characters.
     let top_wall = trim(lines[0].text);
     let delimiter = top_wall.chars().find(|&character| character == '\t' || DELIMITERS.contains(&character));
@@ -52,6 +53,7 @@ fn characters(line: &Line, delimiter: Option<char>, is_spaced: bool) -> Result<V
     } else {
         row.extend(text.chars());
     }
+    check_drawn_side(row.len().saturating_sub(1), line)?;
     let normalise = |character: char| match character.to_ascii_uppercase() {
         // X marks a solution, which the model must not see.
         ' ' | '\u{a0}' | 'X' => Ok(' '),

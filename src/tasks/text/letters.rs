@@ -4,9 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::resemble::resembles_row;
 use super::{DELIMITERS, Line, assemble, is_separator, words};
-use crate::tasks::level::{Cell, Level, Task};
+use crate::tasks::level::{Cell, Level, Task, check_side};
 
 pub(super) fn parse(lines: &[Line]) -> Result<Level> {
+    check_side(lines.len(), &lines[0].to_string())?;
     let known = |task: Task| lines.iter().flat_map(|line| line.text.chars()).filter_map(|c| task.kind(c)).count();
     let task = if known(Task::Room) > known(Task::Lake) { Task::Room } else { Task::Lake };
     let rows = lines.iter().map(|line| parse_row(task, line)).collect::<Result<Vec<_>>>()?;
@@ -24,7 +25,8 @@ fn parse_row(task: Task, line: &Line) -> Result<Vec<Cell>> {
             format!("{line}: unknown character {letter:?} in a {task}, whose cells are {}", legend.join(" "))
         })
     };
-    words(line.text).flat_map(str::chars).map(cell).collect()
+    let row = words(line.text).flat_map(str::chars).map(cell).collect::<Result<Vec<_>>>()?;
+    check_side(row.len(), &line.to_string()).map(|()| row)
 }
 
 /// Separators are dropped, which would move cells if one stood for a cell or for the end of a row.

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Line, QUOTES, parse_rows};
+use super::{Line, QUOTES, check_drawn_side, parse_rows};
 use crate::tasks::level::Level;
 
 /// Whether a list starts on this line, alone or after something like `desc =`.
@@ -19,6 +19,7 @@ pub(super) fn parse(lines: &[Line]) -> Result<(Level, usize)> {
         let mut rest = if used == 1 { line.text.trim_start_matches(|c| c != '[') } else { line.text };
         while let Some(character) = rest.chars().next() {
             rest = &rest[character.len_utf8()..];
+            check_drawn_side(rows.len(), line)?;
             match character {
                 '[' if depth == 0 => depth = 1,
                 '[' if depth == 1 => {

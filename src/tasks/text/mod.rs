@@ -2,39 +2,59 @@
 
 mod ascii_maze;
 mod bitmask;
+mod description;
 mod letters;
 mod list;
+mod prose;
 mod record;
 mod resemble;
 mod table;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 pub(super) use resemble::resembles_level;
 
-use super::level::{Cell, Level, Task};
+use super::level::{Cell, Level, MAX_SIDE, Task, check_side};
 
 /// What people and spreadsheets put between cells, besides spaces.
 const DELIMITERS: [char; 3] = [',', ';', '|'];
 const QUOTES: [char; 6] = ['"', '\'', '“', '”', '‘', '’'];
-const MARKDOWN_FENCE: &str = "```";
+/// Both bound the memory that a text takes before it is refused.
+const MAX_LINES: usize = 1 << 20;
+const MAX_LINE_BYTES: usize = 1 << 20;
+/// The rows or the characters of the largest ASCII maze.
+const MAX_DRAWN_SIDE: usize = 2 * MAX_SIDE + 1;
 
 impl Level {
     /// Every level in a text, in order. A text without one is an error.
     pub fn parse_all(text: &str) -> Result<Vec<Self>> {
-        Ok(parse(text)?.into_iter().map(|(_, level)| level).collect())
+        Self::parse_with_prose(text).map(|(levels, _)| levels)
+    }
+
+    /// Also the lines around the levels, such as a title or an instruction.
+    pub fn parse_with_prose(text: &str) -> Result<(Vec<Self>, String)> {
+        let Parsed { levels, prose } = parse(text)?;
+        Ok((levels.into_iter().map(|(_, level)| level).collect(), prose.join("\n")))
     }
 }
 
-/// Every level in a text, with the number of its first line.
-pub(super) fn parse(text: &str) -> Result<Vec<(usize, Level)>> {
-    ensure!(!text.contains('\0'), "not text: it holds zero bytes (save text as UTF-8, pictures as PNG, JPEG or WebP)");
-    let lines: Vec<Line> = lines(text).collect();
+#[derive(Default)]
+pub(super) struct Parsed<'a> {
+    /// Each with the number of its first line.
+    pub levels: Vec<(usize, Level)>,
+    pub prose: Vec<&'a str>,
+}
+
+pub(super) fn parse(text: &str) -> Result<Parsed<'_>> {
+    ensure!(!text.contains('\0'), "not text: it holds zero bytes (save text as UTF-8, and a picture as PNG)");
+    let lines: Vec<Line> = lines(text).take(MAX_LINES + 1).collect();
     ensure!(!lines.is_empty(), "there is no level: the text is empty");
-    let ignores_blank_lines = is_one_loose_level(&lines);
-    let mut levels = Vec::new();
-    let mut rest = &lines[..];
-    while let Some(first) = rest.first() {
+    ensure!(lines.len() <= MAX_LINES, "{}: the text is past the limit of {MAX_LINES} lines", lines[MAX_LINES]);
+    if let Some(line) = lines.iter().find(|line| line.text.len() > MAX_LINE_BYTES) {
+        bail!("{line}: it is past the limit of {} MiB for a line", MAX_LINE_BYTES >> 20);
+    }
+    let (loose_rows, mut parsed, mut start) = (loose_rows(&lines), Parsed::default(), 0);
+    while let rest @ [first, ..] = &lines[start..] {
         let (level, used) = if first.text.starts_with('{') {
             (record::parse(first)?, 1)
         } else if list::opens(first.text) {
@@ -43,15 +63,27 @@ pub(super) fn parse(text: &str) -> Result<Vec<(usize, Level)>> {
             table::parse(rest)?
         } else if bitmask::numbers(first.text).is_some() {
             bitmask::parse(rest)?
+        } else if description::opens(first.text) {
+            description::parse(rest)?
+        } else if prose::is_prose(first.text) {
+            parsed.prose.push(first.text);
+            start += 1;
+            continue;
         } else {
-            let rows = if ignores_blank_lines { rest } else { paragraphs(rest).next().unwrap_or(rest) };
-            let hint = if rows.len() < lines.len() { " (a blank line ends a level)" } else { "" };
-            (parse_rows(rows).map_err(|error| anyhow!("{error}{hint}"))?, rows.len())
+            let rows =
+                loose_rows.filter(|rows| rows[0].number == first.number).unwrap_or_else(|| first_paragraph(rest));
+            let next = rest.get(rows.len());
+            let is_cut_short = |next: &Line| !next.follows(&rows[rows.len() - 1]);
+            let hint = if start > 0 || next.is_some_and(is_cut_short) { " (a blank line ends a level)" } else { "" };
+            let level = parse_rows(rows).map_err(|error| anyhow!("{error}{hint}"))?;
+            prose::check_neighbours(&level, rows, lines[..start].last().into_iter().chain(next))?;
+            (level, rows.len())
         };
-        levels.push((first.number, level));
-        rest = &rest[used..];
+        parsed.levels.push((first.number, level));
+        start += used;
     }
-    Ok(levels)
+    ensure!(!parsed.levels.is_empty(), "there is no level: no line is part of one in any format");
+    Ok(parsed)
 }
 
 /// A line that is not blank, without the space around it.
@@ -78,8 +110,8 @@ fn lines(text: &str) -> impl Iterator<Item = Line<'_>> {
     let is_padding = |character: char| character.is_whitespace() || character == '\u{feff}';
     (1..)
         .zip(text.lines().flat_map(|line| line.split('\r')))
-        .map(move |(number, text)| Line { number, text: text.trim_matches(is_padding) })
-        .filter(|line| !line.text.chars().all(is_separator) && !line.text.starts_with(MARKDOWN_FENCE))
+        .map(move |(number, text)| Line { number, text: prose::without_fences(text.trim_matches(is_padding)) })
+        .filter(|line| !line.text.chars().all(is_separator))
 }
 
 fn is_separator(character: char) -> bool {
@@ -91,21 +123,31 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(is_separator).filter(|word| !word.is_empty())
 }
 
-fn paragraphs<'a, 'b>(lines: &'a [Line<'b>]) -> impl Iterator<Item = &'a [Line<'b>]> {
-    lines.chunk_by(|above, below| below.follows(above))
+/// The first line and those that follow it, up to a blank line or prose.
+fn first_paragraph<'a, 'b>(lines: &'a [Line<'b>]) -> &'a [Line<'b>] {
+    lines.chunk_by(|above, below| below.follows(above) && !prose::is_prose(below.text)).next().unwrap_or(lines)
 }
 
-/// Whether the blank lines lie inside one level. If a paragraph is whole alone, the rest may be a second level that
-/// lacks its start, and joining them would hide that.
-fn is_one_loose_level(lines: &[Line]) -> bool {
-    lines.iter().filter(|line| line.text.contains(['S', 's'])).count() == 1
-        && (paragraphs(lines).all(|rows| rows.len() == 1) || paragraphs(lines).all(|rows| parse_rows(rows).is_err()))
+/// All lines but the prose around them, if their blank lines lie inside one level. If a paragraph is whole alone, the
+/// rest may be a second level that lacks its start, and joining them would hide that.
+fn loose_rows<'a, 'b>(lines: &'a [Line<'b>]) -> Option<&'a [Line<'b>]> {
+    let is_row = |line: &Line| !prose::is_prose(line.text);
+    let rows = &lines[lines.iter().position(is_row)?..=lines.iter().rposition(is_row)?];
+    let paragraphs = || rows.chunk_by(|above, below| below.follows(above));
+    let is_one = rows.iter().filter(|line| line.text.contains(['S', 's'])).count() == 1
+        && (paragraphs().all(|rows| rows.len() == 1) || paragraphs().all(|rows| parse_rows(rows).is_err()));
+    is_one.then_some(rows)
 }
 
 /// One level drawn with a character for each cell. There is at least one row.
 fn parse_rows(rows: &[Line]) -> Result<Level> {
     let is_maze = words(rows[0].text).next().is_some_and(|word| word.starts_with('#'));
     if is_maze { ascii_maze::parse(rows) } else { letters::parse(rows) }
+}
+
+/// For the rows or the characters of an ASCII maze, which has two for each cell.
+fn check_drawn_side(length: usize, line: &Line) -> Result<()> {
+    if length > MAX_DRAWN_SIDE { check_side(length / 2, &line.to_string()) } else { Ok(()) }
 }
 
 /// The width that all rows share.

@@ -1,19 +1,19 @@
 //! Telling a broken level, which must stop a run, from a file that was never meant as one.
 
-use super::{bitmask, is_separator, lines, list, table};
+use super::{MAX_LINE_BYTES, bitmask, description, is_separator, lines, list, table};
 
 /// The cells of lakes, rooms, mazes and VSP's tables.
 const ALPHABETS: [&str; 4] = ["SFHG", ".SPT", "#SEX", "@*#_"];
 const RECORD_KEYS: [&str; 3] = ["\"input_state\"", "\"start_pos\"", "\"printer_pos\""];
 
-/// Whether the text has a record, a table, or rows of cells: two in succession, or one as its only line.
+/// Whether the text has a record, a table, a description, or rows of cells: two in succession, or one as its only line.
 pub(in crate::tasks) fn resembles_level(text: &str) -> bool {
     // Any JSON object may hold lists of letters or numbers, so only its keys can tell.
     let is_object = lines(text).next().is_some_and(|line| line.text.starts_with('{'));
     let (mut count, mut after_row) = (0, false);
     for line in lines(text) {
-        let is_row = !is_object && resembles_row(line.text);
-        if (is_row && after_row) || is_table(line.text) || is_record(line.text) {
+        let is_row = !is_object && resembles_row(&line.text[..line.text.floor_char_boundary(MAX_LINE_BYTES)]);
+        if (is_row && after_row) || description::opens(line.text) || is_table(line.text) || is_record(line.text) {
             return true;
         }
         (count, after_row) = (count + 1, is_row);

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, bail, ensure};
 
+use super::prose::is_prose;
 use super::{Line, assemble, words};
-use crate::tasks::level::{Cell, Kind, Level, Task};
+use crate::tasks::level::{Cell, Kind, Level, Task, check_side};
 
 /// Whether the line starts with a table's first column label or with a row label.
 pub(super) fn is_part(text: &str) -> bool {
@@ -25,13 +26,16 @@ pub(super) fn parse(lines: &[Line]) -> Result<(Level, usize)> {
         let mut words = words(line.text);
         let Some(number) = take_label(&mut words, "row") else { break };
         ensure!(number == rows.len() + 1, "{line}: expected `Row {}`, not `Row {number}`", rows.len() + 1);
+        check_side(cols.max(number), &line.to_string())?;
         let row = words.map(|word| cell(word, line)).collect::<Result<Vec<_>>>()?;
         ensure!(row.len() == cols, "{line}: ragged rows: this one has {} cells and the header has {cols}", row.len());
         rows.push(row);
     }
     if let Some(next) = body.get(rows.len()) {
         let is_attached = next.follows(&lines[lines.len() - body.len() + rows.len() - 1]);
-        ensure!(!is_attached || is_part(next.text), "{next}: expected `Row {}`", rows.len() + 1);
+        let has_cells = words(next.text).skip(1).any(|word| cell(word, next).is_ok());
+        let is_apart = !is_attached || is_part(next.text) || (is_prose(next.text) && !has_cells);
+        ensure!(is_apart, "{next}: expected `Row {}`", rows.len() + 1);
     }
     ensure!(!rows.is_empty(), "{header}: the table has no rows");
     Ok((assemble(Task::Lake, &rows, body)?, lines.len() - body.len() + rows.len()))
