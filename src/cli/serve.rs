@@ -1,6 +1,7 @@
 //! `specflow serve`.
 
 use anyhow::Result;
+use specflow::digest::random_seed;
 use specflow::server::{Options, Server};
 use specflow::solver::Overrides;
 
@@ -8,6 +9,7 @@ use super::model::{ModelArguments, ServiceArguments};
 use super::{print, warn};
 
 #[derive(clap::Args)]
+#[command(mut_arg("seed", random_by_default))]
 pub struct Arguments {
     #[command(flatten)]
     options: Options,
@@ -17,6 +19,11 @@ pub struct Arguments {
     overrides: Overrides,
     #[command(flatten)]
     service: ServiceArguments,
+}
+
+fn random_by_default(seed: clap::Arg) -> clap::Arg {
+    let help = "A request without a seed gets this plus the number of earlier ones [default: another at each start]";
+    seed.default_value(&*random_seed().to_string().leak()).hide_default_value(true).help(help)
 }
 
 pub fn run(Arguments { options, model, overrides, service }: Arguments) -> Result<()> {

@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use super::completion::{Answer, THOUGHT_SEPARATOR};
-use super::stop::StopFilter;
 use super::{ApiError, Completion};
 use crate::engine::{Ending, Output, WrittenToken};
 use crate::solver::Report;
@@ -13,9 +12,6 @@ const OBJECT: &str = "chat.completion.chunk";
 /// Joined, its deltas are the message of [`Completion::respond`].
 pub struct Chunks {
     completion: Completion,
-    stop: StopFilter,
-    /// Without their log-probabilities, which have been sent.
-    tokens: Vec<WrittenToken>,
     /// The bytes sent of the reply, or of the thought being written.
     sent: usize,
     owes_separator: bool,
@@ -23,7 +19,7 @@ pub struct Chunks {
 
 impl Chunks {
     pub fn new(completion: Completion) -> Self {
-        Self { stop: completion.stop.clone(), completion, tokens: Vec::new(), sent: 0, owes_separator: false }
+        Self { completion, sent: 0, owes_separator: false }
     }
 
     pub fn opening(&self) -> Value {
@@ -31,19 +27,10 @@ impl Chunks {
     }
 
     pub fn token(&mut self, token: WrittenToken) -> Option<Value> {
-        if self.stop.has_stopped {
-            return None;
-        }
         let logprobs = self.completion.logprobs(std::slice::from_ref(&token));
-        let (field, text) = if self.completion.problem.is_some() {
-            self.sent += token.piece.len();
-            ("reasoning_content", self.separated(&token.piece))
-        } else {
-            let text = self.stop.push(&token.piece);
-            self.sent += text.len();
-            self.tokens.push(WrittenToken { logprobs: Vec::new(), ..token });
-            ("content", text)
-        };
+        let field = if self.completion.problem.is_some() { "reasoning_content" } else { "content" };
+        let text = self.separated(&token.piece);
+        self.sent += token.piece.len();
         (!text.is_empty() || !logprobs.is_null()).then(|| self.chunk(json!({field: text}), logprobs, None, None))
     }
 
@@ -54,14 +41,8 @@ impl Chunks {
         (!rest.is_empty()).then(|| self.chunk(json!({"reasoning_content": rest}), Value::Null, None, None))
     }
 
-    /// The last chunk, if a stop sequence has made the rest of the work needless. Usage is known only from an output.
-    pub fn early_closing(&self) -> Option<Value> {
-        (self.stop.has_stopped && !self.completion.streams_usage)
-            .then(|| self.chunk(json!({}), Value::Null, Some(Ending::Stop), None))
-    }
-
     pub fn closing(&self, output: &Output) -> Result<Vec<Value>, ApiError> {
-        let Answer { content, ending, usage, report, .. } = self.completion.answer(output, &self.tokens)?;
+        let Answer { content, ending, usage, report } = self.completion.answer(output)?;
         let rest = content.get(self.sent..).filter(|rest| !rest.is_empty());
         let mut chunks = Vec::from_iter(rest.map(|rest| self.chunk(json!({"content": rest}), Value::Null, None, None)));
         chunks.push(self.chunk(json!({}), Value::Null, Some(ending), report.as_ref()));

@@ -1,12 +1,10 @@
 //! The response to a chat request.
 
-use std::hash::{BuildHasher, RandomState};
-
 use serde_json::{Value, json};
 
-use super::stop::StopFilter;
 use super::{ApiError, Deployment, unix_time};
-use crate::engine::{Ending, FinishReason, Logprob, Outcome, Output, Platform, Reply, Watch, WrittenToken};
+use crate::digest::random_seed;
+use crate::engine::{Ending, FinishReason, Logprob, Outcome, Output, Platform, StopFilter, Watch, WrittenToken};
 use crate::solver::{Problem, Report};
 
 pub(super) const THOUGHT_SEPARATOR: &str = "\n\n";
@@ -18,7 +16,8 @@ pub struct Completion {
     model: String,
     platform: Platform,
     pub(super) problem: Option<Problem>,
-    pub(super) stop: StopFilter,
+    /// The engine applies it to a reply. An episode's content is known only at its end.
+    stop: StopFilter,
     watch: Watch,
     pub(super) streams_usage: bool,
 }
@@ -29,8 +28,6 @@ pub(super) struct Answer {
     pub ending: Ending,
     pub usage: Value,
     pub report: Option<Report>,
-    /// How many of the written tokens came before a stop sequence was complete.
-    kept_tokens: usize,
 }
 
 impl Completion {
@@ -42,19 +39,19 @@ impl Completion {
         streams_usage: bool,
     ) -> Self {
         let created = unix_time();
-        let id = format!("chatcmpl-{:016x}", RandomState::new().hash_one(created));
+        let id = format!("chatcmpl-{:016x}", random_seed());
         let (model, platform) = (deployment.name.clone(), deployment.platform);
         Self { id, created, model, platform, problem, stop, watch, streams_usage }
     }
 
     /// The body of the response. `tokens` are those of all of the work's [`Token`](crate::engine::Event::Token) events.
     pub fn respond(&self, output: &Output, tokens: &[WrittenToken]) -> Result<Value, ApiError> {
-        let Answer { content, ending, usage, report, kept_tokens } = self.answer(output, tokens)?;
+        let Answer { content, ending, usage, report } = self.answer(output)?;
         let mut message = json!({"role": "assistant", "content": content});
         if let Some(report) = &report {
             message["reasoning_content"] = report.thoughts.join(THOUGHT_SEPARATOR).into();
         }
-        let logprobs = self.logprobs(&tokens[..kept_tokens]);
+        let logprobs = self.logprobs(tokens);
         let choice = json!({"index": 0, "message": message, "logprobs": logprobs, "finish_reason": ending});
         let mut body = self.envelope("chat.completion", json!([choice]), report.as_ref());
         body["usage"] = usage;
@@ -83,28 +80,18 @@ impl Completion {
         }
     }
 
-    pub(super) fn answer(&self, output: &Output, tokens: &[WrittenToken]) -> Result<Answer, ApiError> {
+    pub(super) fn answer(&self, output: &Output) -> Result<Answer, ApiError> {
         match (output, &self.problem) {
-            (Output::Reply(reply), _) => Ok(self.reply_answer(reply, tokens)),
-            (Output::Episode(outcome), Some(problem)) => Ok(self.episode_answer(problem, outcome, tokens.len())),
+            (Output::Reply(reply), _) => {
+                let usage = usage(reply.prompt_tokens, reply.token_ids.len(), 0);
+                Ok(Answer { content: reply.text.clone(), ending: reply.finish_reason, usage, report: None })
+            }
+            (Output::Episode(outcome), Some(problem)) => Ok(self.episode_answer(problem, outcome)),
             _ => Err(ApiError::new(500, "the output is not that of this request")),
         }
     }
 
-    /// Goes token by token, so that it stops where a stream would.
-    fn reply_answer(&self, reply: &Reply, tokens: &[WrittenToken]) -> Answer {
-        let (mut stop, mut content, mut kept_tokens, mut bytes) = (self.stop.clone(), String::new(), 0, 0);
-        while let Some(token) = tokens.get(kept_tokens).filter(|_| !stop.has_stopped) {
-            content += &stop.push(&token.piece);
-            (kept_tokens, bytes) = (kept_tokens + 1, bytes + token.piece.len());
-        }
-        let written = if stop.has_stopped { kept_tokens } else { reply.token_ids.len() };
-        content += &stop.finish(reply.text.get(bytes..).unwrap_or_default());
-        let ending = if stop.has_stopped { Ending::Stop } else { reply.finish_reason };
-        Answer { content, ending, usage: usage(reply.prompt_tokens, written, 0), report: None, kept_tokens }
-    }
-
-    fn episode_answer(&self, problem: &Problem, outcome: &Outcome, kept_tokens: usize) -> Answer {
+    fn episode_answer(&self, problem: &Problem, outcome: &Outcome) -> Answer {
         let report = Report::new(problem, outcome, self.platform);
         // A level is judged by its plan, whatever else the model says.
         let answer = report.answer.clone().filter(|_| problem.level.is_none() || report.plan.is_empty());
@@ -115,7 +102,7 @@ impl Completion {
             _ => Ending::Length,
         };
         let (prompt_tokens, written) = episode_token_counts(outcome);
-        Answer { content, ending, usage: usage(prompt_tokens, written, written), report: Some(report), kept_tokens }
+        Answer { content, ending, usage: usage(prompt_tokens, written, written), report: Some(report) }
     }
 }
 

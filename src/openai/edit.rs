@@ -2,21 +2,22 @@
 
 use std::fmt::Display;
 use std::io::Cursor;
-use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::ImageFormat;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::messages::check_text_size;
 use super::pictures::PictureBudget;
 use super::unsupported::unsupported;
-use super::{ApiError, Deployment, unix_time};
+use super::{ApiError, Deployment, MAX_STEPS, unix_time};
 use crate::engine::{Edit, Output, Work};
+use crate::solver::{FlowOverrides, set_field};
 
-/// More would let one request hold a device for a long time, and gain nothing.
-const MAX_STEPS: usize = 100;
 const MAX_SIDE: u32 = 4096;
+/// No setting's value is nearly as long.
+const MAX_SETTING_BYTES: usize = 256;
+const DIFFUSERS_NAMES: [(&str, &str); 2] = [("num_inference_steps", "steps"), ("true_cfg_scale", "guidance")];
 const FORMATS: [(&str, ImageFormat); 3] =
     [("png", ImageFormat::Png), ("jpeg", ImageFormat::Jpeg), ("webp", ImageFormat::WebP)];
 
@@ -28,10 +29,8 @@ pub struct EditRequest {
     size: Option<(u32, u32)>,
     /// Its place in [`FORMATS`].
     format: usize,
-    steps: Option<usize>,
-    guidance: Option<f32>,
-    seed: Option<u64>,
-    negative_prompt: Option<String>,
+    /// Fields of [`FlowOverrides`].
+    settings: Map<String, Value>,
 }
 
 /// What is kept of an edit's request while its work runs.
@@ -58,24 +57,35 @@ impl EditRequest {
         match (name, text.as_str()) {
             ("model", _) => self.model = Some(text),
             ("prompt", _) => self.prompt = Some(text),
-            ("negative_prompt", _) => self.negative_prompt = Some(text),
-            (_, "") | ("size", "auto") => {}
+            ("negative_prompt", _) => _ = self.settings.insert(name.into(), text.into()),
+            (_, "") | ("user" | "moderation", _) | ("size" | "quality" | "background", "auto") => {}
+            ("n", "1") | ("stream", "false" | "False") | ("partial_images", "0") | ("background", "opaque") => {}
             ("size", _) => self.size = Some(parse_size(&text)?),
             ("output_format", _) => {
                 let format = FORMATS.iter().position(|(known, _)| *known == text);
                 self.format = format.ok_or_else(|| must_be(name, "png, jpeg or webp"))?;
             }
-            ("steps", _) => {
-                let steps = text.parse().ok().filter(|steps| (1..=MAX_STEPS).contains(steps));
-                self.steps = Some(steps.ok_or_else(|| must_be(name, format!("from 1 to {MAX_STEPS}")))?);
-            }
-            ("guidance", _) => self.guidance = Some(parse(name, &text, "a number")?),
-            ("seed", _) => self.seed = Some(parse(name, &text, "a whole number that is not negative")?),
-            ("response_format", other) if other != "b64_json" => return Err(must_be(name, "b64_json")),
-            ("n", other) if other != "1" => return Err(unsupported(name)),
-            ("stream", "true" | "True") | ("background", "transparent") => return Err(unsupported(name)),
-            _ => {}
+            ("response_format", "b64_json") => {}
+            ("response_format", _) => return Err(must_be(name, "b64_json")),
+            _ => self.set_setting(name, text)?,
         }
+        Ok(())
+    }
+
+    fn set_setting(&mut self, name: &str, text: String) -> Result<(), ApiError> {
+        let field = DIFFUSERS_NAMES.iter().find(|(theirs, _)| *theirs == name).map_or(name, |(_, ours)| ours);
+        if text.len() > MAX_SETTING_BYTES {
+            return Err(unsupported(name));
+        }
+        let value: Value = serde_json::from_str(&text.to_lowercase()).unwrap_or(text.into());
+        if field == "steps" && !value.as_u64().is_some_and(|steps| (1..=MAX_STEPS as u64).contains(&steps)) {
+            return Err(must_be(name, format!("from 1 to {MAX_STEPS}")));
+        }
+        let invalid = |error| ApiError::invalid(name, format!("bad `{name}`: {error}"));
+        if !set_field(&mut FlowOverrides::default(), field, value.clone()).map_err(invalid)? {
+            return Err(unsupported(name));
+        }
+        self.settings.insert(field.into(), value);
         Ok(())
     }
 
@@ -86,10 +96,10 @@ impl EditRequest {
         if self.files.is_empty() {
             return Err(must_be("image", "given"));
         }
-        overrides.steps = self.steps.or(overrides.steps);
-        overrides.guidance = self.guidance.or(overrides.guidance);
-        overrides.negative_prompt = self.negative_prompt.or(overrides.negative_prompt);
-        overrides.seed = self.seed.unwrap_or(default_seed);
+        overrides.seed = default_seed;
+        for (name, value) in self.settings {
+            set_field(&mut overrides, &name, value)?;
+        }
         let settings = overrides.apply(manifest.settings().flow)?;
 
         let mut budget = PictureBudget::default();
@@ -121,10 +131,6 @@ impl EditResponder {
 
 fn must_be(name: &str, expected: impl Display) -> ApiError {
     ApiError::invalid(name, format!("`{name}` must be {expected}"))
-}
-
-fn parse<T: FromStr>(name: &str, text: &str, expected: &str) -> Result<T, ApiError> {
-    text.parse().map_err(|_| must_be(name, expected))
 }
 
 fn parse_size(text: &str) -> Result<(u32, u32), ApiError> {

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::level_text::find_levels;
 use super::messages::{Conversation, texts};
 use crate::engine::{Content, Model, Pictures, Request};
 use crate::models::tokenizer::Role;
 use crate::solver::{Overrides, Problem};
+use crate::tasks::Level;
 
 /// `None` is for a conversation that the controller alone replies to.
 pub(super) fn pose_episode(
@@ -47,7 +47,7 @@ fn read_problem(contents: &[Content], model: &Model, overrides: &Overrides) -> R
         ensure!(pictures.next().is_none(), "an episode redraws one picture, and the message has several");
         return Problem::picture(picture.clone(), unless_blank(&text), manifest, overrides).map(Some);
     }
-    let (levels, instruction) = match find_levels(&text) {
+    let (levels, instruction) = match Level::parse_with_prose(&text) {
         Ok(found) => found,
         Err(_) if manifest.pictures == Pictures::Any => return Ok(None),
         Err(error) => return Err(error.context("this model only solves levels, and the last user message has none")),

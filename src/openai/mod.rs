@@ -27,11 +27,9 @@ mod completion;
 mod edit;
 mod episode;
 mod error;
-mod level_text;
 mod messages;
 mod pictures;
 mod request;
-mod stop;
 mod unsupported;
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -47,6 +45,9 @@ use crate::solver::Overrides;
 
 /// A reply holds pages for all of its limit from the start, so a whole context for each would let few run at once.
 pub const DEFAULT_MAX_TOKENS: usize = 4096;
+
+/// More would let one request hold a device for a long time, and gain nothing.
+const MAX_STEPS: usize = 100;
 
 /// The model that requests are put to, and their defaults.
 pub struct Deployment {

@@ -1,10 +1,8 @@
 //! The pictures of one request: data only, and bounded in number and size.
 
-use std::io::Cursor;
-
 use anyhow::{Context, Result, ensure};
 use data_url::DataUrl;
-use image::{ImageReader, RgbImage};
+use image::RgbImage;
 
 use crate::picture;
 
@@ -29,15 +27,13 @@ impl PictureBudget {
     pub fn decode(&mut self, bytes: &[u8]) -> Result<RgbImage> {
         self.pictures += 1;
         ensure!(self.pictures <= MAX_PICTURES, "a request takes at most {MAX_PICTURES} pictures");
-        // The decoder names the fault of a header that cannot be read.
-        if let Ok((width, height)) = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_dimensions() {
-            self.pixels = self.pixels.saturating_add(u64::from(width) * u64::from(height));
-        }
+        let failure = format!("cannot read picture {}", self.pictures);
+        self.pixels += picture::pixels(bytes).context(failure.clone())?;
         ensure!(
             self.pixels <= MAX_TOTAL_PIXELS,
             "the pictures of a request may have {} megapixels in all",
             MAX_TOTAL_PIXELS / 1_000_000
         );
-        picture::decode(bytes).with_context(|| format!("cannot read picture {}", self.pictures))
+        picture::decode(bytes).context(failure)
     }
 }

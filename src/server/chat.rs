@@ -48,9 +48,7 @@ impl Relay {
             Progress::Thought(thought) => self.chunks.thought(&thought),
             Progress::Finished(output) => return Ok((self.chunks.closing(&output)?, None)),
         };
-        let closing = self.chunks.early_closing();
-        let next = closing.is_none().then_some(self);
-        Ok((chunk.into_iter().chain(closing).collect(), next))
+        Ok((Vec::from_iter(chunk), Some(self)))
     }
 }
 

@@ -71,7 +71,7 @@ impl Shared {
         self.capacity - self.places.available_permits()
     }
 
-    /// Requests without a seed differ from one another, and a run of the server can still be repeated.
+    /// Requests without a seed differ from one another, and a server with a given seed can still repeat its run.
     pub fn next_seed(&self) -> u64 {
         self.deployment.overrides.flow.seed.wrapping_add(self.requests.fetch_add(1, Ordering::Relaxed))
     }

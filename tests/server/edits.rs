@@ -31,10 +31,13 @@ fn an_edit_follows_its_form() {
     let seeded = |pictures, field| file(&edit(&server, pictures, &[("seed", "5"), field]));
     let plain = seeded(1, ("size", "auto"));
     assert_eq!(specflow::picture::decode(&plain).unwrap().dimensions(), (48, 80));
-    assert!(plain == seeded(1, ("quality", "high")) && plain != seeded(2, ("n", "1")));
+    assert!(plain == seeded(1, ("quality", "auto")) && plain != seeded(2, ("n", "1")));
     for field in [("seed", "6"), ("steps", "3"), ("guidance", "1"), ("negative_prompt", "blue"), ("prompt", "Blur.")] {
         assert!(plain != seeded(1, field), "{field:?}");
     }
+    assert!(seeded(1, ("num_inference_steps", "3")) == seeded(1, ("steps", "3")));
+    assert!(seeded(1, ("true_cfg_scale", "1")) == seeded(1, ("guidance", "1")));
+    assert!(plain != seeded(1, ("no_rescale", "True")));
     assert_eq!(specflow::picture::decode(&seeded(1, ("size", "64x32"))).unwrap().dimensions(), (64, 32));
     for (name, format) in [("png", ImageFormat::Png), ("jpeg", ImageFormat::Jpeg), ("webp", ImageFormat::WebP)] {
         assert_eq!(image::guess_format(&seeded(1, ("output_format", name))).unwrap(), format);
@@ -47,6 +50,8 @@ fn a_bad_form_is_refused_by_name() {
     for field @ (name, _) in [
         ("mask", "x"),
         ("n", "2"),
+        ("quality", "high"),
+        ("strength", "0.5"),
         ("size", "0x64"),
         ("steps", "101"),
         ("guidance", "NaN"),

@@ -36,6 +36,7 @@ fn a_level_is_found_however_it_is_sent() {
         json!(format!("Find a path to the goal.\n\n{LAKE}\n").replace('\n', "\r\n")),
         json!("Solve it\n[\"HHFH\", \"FSFF\", \"FHFF\", \"FGHF\"]"),
         json!([{"type": "text", "text": "Cross the lake."}, {"type": "text", "text": LAKE}]),
+        json!(format!("```{LAKE}``` \nFind the way, in as many steps as needed.")),
         json!([picture]),
         json!([picture, {"type": "text", "text": "Find the way."}]),
     ] {
@@ -52,6 +53,23 @@ fn limits_and_stop_sequences_apply_to_episodes() {
 }
 
 #[test]
+fn a_request_has_the_settings_of_an_episode() {
+    let server = Server::start("");
+    let report =
+        server.chat(&ask(LAKE, json!({"steps": 2, "schedule": "Linear", "max_hops": 1}))).json()["specflow"].take();
+    assert!(
+        report["settings"]["steps"] == 2 && report["settings"]["schedule"] == "linear" && report["hops"] == 1,
+        "{report}"
+    );
+    for (name, value) in [("steps", json!(101)), ("mode", json!("dream"))] {
+        assert_eq!(server.chat(&ask(LAKE, json!({name: value}))).assert_refused(400, name)["param"], name);
+    }
+    server
+        .chat(&ask(format!("How many holes?\n{LAKE}"), json!({"question": true})))
+        .assert_refused(400, "answers no questions");
+}
+
+#[test]
 fn nano_says_what_it_cannot_do() {
     let server = Server::start("");
     let (lake, photo) = (picture_part(&read("golden/lake4.png")), picture_part(&read("fixtures/pictures/wide.png")));
@@ -60,7 +78,7 @@ fn nano_says_what_it_cannot_do() {
         (json!("Solve this:\nSFF\nFF\nFFG"), "ragged rows"),
         (json!("FQF\nSFF\nFFG"), "unknown character 'Q'"),
         (json!(format!("{LAKE}\n\n{LAKE}")), "2 levels"),
-        (json!([lake, {"type": "text", "text": "How many holes are there?"}]), "answers no questions"),
+        (json!("Solve this: FFF\nSHG\nFHF"), "may be a row"),
         (json!([lake, lake]), "one picture"),
         (json!([photo]), "its own tiles"),
     ] {

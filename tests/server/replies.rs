@@ -44,6 +44,7 @@ fn a_stop_sequence_may_span_tokens() {
         assert_eq!(streamed.chunks().iter().filter(|chunk| chunk["choices"][0]["finish_reason"] == "stop").count(), 1);
         assert_eq!(streamed.chunks().last().unwrap()["usage"] == whole["usage"], include_usage);
     }
+    assert_eq!(server.metric("generation_tokens_total"), 3 * 3);
 }
 
 #[test]
@@ -78,6 +79,14 @@ fn sampling_follows_the_request() {
 }
 
 #[test]
+fn a_server_repeats_its_draws_only_if_it_is_given_a_seed() {
+    let request = ask("Hello", json!({"temperature": 50, "max_tokens": 30}));
+    let first_reply = |flags| Server::start(&format!("{LANGUAGE_MODEL} {flags}")).chat(&request).content();
+    assert_ne!(first_reply(""), first_reply(""));
+    assert_eq!(first_reply("--seed 0"), first_reply("--seed 0"));
+}
+
+#[test]
 fn every_message_is_read_and_the_context_is_bounded() {
     let server = Server::start(&format!("{LANGUAGE_MODEL} --max-model-len 128 --max-tokens 4"));
     let messages = ["system", "user", "assistant", "user"].map(|role| json!({"role": role, "content": "Hello"}));
@@ -97,6 +106,11 @@ fn what_is_lacking_or_malformed_is_named() {
         ("response_format", json!({"type": "json_object"})),
         ("presence_penalty", json!(0.5)),
         ("logit_bias", json!({"7": 1})),
+        ("add_generation_prompt", json!(false)),
+        ("allowed_token_ids", json!([5])),
+        ("a_parameter_of_tomorrow", json!(1)),
+        ("stream_options", json!({"continuous_usage_stats": true})),
+        ("steps", json!(3)),
         ("max_tokens", json!(0)),
         ("max_tokens", json!(-1)),
         ("temperature", json!("hot")),
@@ -109,6 +123,8 @@ fn what_is_lacking_or_malformed_is_named() {
     }
     server.chat(&ask("Hello", json!({"top_p": 0}))).assert_refused(400, "top-p");
     server.chat(&ask(json!([{"type": "input_audio"}]), json!({}))).assert_refused(400, "input_audio");
+    server.chat(&ask(json!([{"type": "text", "text": "a", "weight": 2}]), json!({}))).assert_refused(400, "`weight`");
+    server.chat(&ask("Hello", json!({"metadata": vec![0; 100_000]}))).assert_refused(400, "100000 JSON values");
     server.chat(&json!({})).assert_refused(400, "messages");
     server.send("POST", CHAT, &[], b"{").assert_refused(400, "not valid JSON");
     server.get(CHAT).assert_refused(405, "GET");
