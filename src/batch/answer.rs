@@ -1,7 +1,8 @@
 //! One line of the results.
 
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::pictures::PictureHashes;
@@ -30,7 +31,7 @@ impl Failure {
     pub fn message(&self) -> String {
         match self {
             Self::Invalid(error) | Self::Failed(error) => format!("{error:#}"),
-            Self::TimedOut { seconds } => format!("the row did not finish in {seconds} s (--row-timeout)"),
+            Self::TimedOut { seconds } => format!("the row's own work did not finish in {seconds} s (--row-timeout)"),
         }
     }
 }
@@ -41,9 +42,21 @@ pub struct Answer {
     pub result: Result<Value, Failure>,
 }
 
+#[derive(Serialize)]
+struct ResultLine {
+    #[serde(flatten)]
+    fields: Fields,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    metadata: Option<Box<RawValue>>,
+    line: u64,
+    row_hash: Digest,
+    #[serde(skip_serializing_if = "PictureHashes::is_empty")]
+    picture_hashes: PictureHashes,
+}
+
 impl Answer {
     /// With its line end, so that one write appends it.
-    pub fn into_line(self) -> String {
+    pub fn into_line(self) -> serde_json::Result<String> {
         let Label { line, custom_id, hash, picture_hashes, metadata, is_openai } = self.label;
         let mut fields = Fields::new();
         let mut set = |name: &str, value| _ = fields.insert(name.into(), value);
@@ -58,15 +71,7 @@ impl Answer {
             Ok(body) => set("response", json!({"status_code": 200, "request_id": format!("req_{hash}"), "body": body})),
             Err(failure) => set("error", json!({"code": failure.code(), "message": failure.message()})),
         }
-        if let Some(metadata) = metadata {
-            set("metadata", metadata);
-        }
-        set("line", line.into());
-        set("row_hash", hash.to_string().into());
-        if !picture_hashes.is_empty() {
-            set("picture_hashes", json!(picture_hashes));
-        }
-        format!("{}\n", Value::Object(fields))
+        Ok(serde_json::to_string(&ResultLine { fields, metadata, line, row_hash: hash, picture_hashes })? + "\n")
     }
 }
 

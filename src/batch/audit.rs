@@ -1,6 +1,5 @@
 //! Matching the lines of a results file with the rows of the input.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, Seek, Write};
 use std::path::Path;
@@ -10,9 +9,9 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::answer::Recorded;
+use super::input::Pending;
 use super::lines::{Line, lines};
 use super::row::MAX_LINE_BYTES;
-use crate::digest::Digest;
 
 /// A result holds its row's metadata, and may quote the rest in an error.
 const MAX_RESULT_BYTES: u64 = 16 * MAX_LINE_BYTES;
@@ -50,7 +49,7 @@ pub struct Audit {
 
 impl Audit {
     /// Takes each row that has its line in `file` out of `pending`. Relative paths of pictures start at `pictures`.
-    pub fn new(file: &File, pending: &mut HashSet<Digest>, pictures: &Path, retry_errors: bool) -> Result<Self> {
+    pub fn new(file: &File, pending: &mut Pending, pictures: &Path, retry_errors: bool) -> Result<Self> {
         let mut audit = Self::default();
         for entries in &whole_lines(file)?.map_ok(Entry::from).chunks(LINES_AT_ONCE) {
             let entries: Vec<_> = entries.try_collect()?;
@@ -60,26 +59,45 @@ impl Audit {
                 .collect();
             for (entry, changed_picture) in entries.iter().zip(changes) {
                 audit.whole_bytes += entry.bytes;
-                match (&entry.recorded, changed_picture) {
-                    (Some(Recorded { error: None, row_hash, .. }), None) if pending.remove(row_hash) => {
-                        audit.results += 1
-                    }
-                    (Some(Recorded { error: None, custom_id, .. }), picture) => {
-                        let fault = picture.map_or_else(
-                            || "which has changed, has left the input, or has a result already".into(),
-                            |name| format!("whose picture {name:?} has changed"),
-                        );
-                        audit.drop_stale(entry.number, &format!("is for the row {custom_id}, {fault}"));
-                    }
-                    (Some(Recorded { row_hash, .. }), None) if !retry_errors && pending.remove(row_hash) => {
-                        audit.errors += 1
-                    }
-                    (None, _) if !entry.is_blank => audit.drop_stale(entry.number, "is not a result"),
-                    _ => audit.dropped.push(entry.number),
+                match &entry.recorded {
+                    Some(recorded) => audit.match_row(entry.number, recorded, changed_picture, pending, retry_errors),
+                    None if entry.is_blank => audit.dropped.push(entry.number),
+                    None => audit.drop_stale(entry.number, "is not a result"),
                 }
             }
         }
         Ok(audit)
+    }
+
+    fn match_row(
+        &mut self,
+        line: u64,
+        Recorded { custom_id, row_hash, picture_hashes, error }: &Recorded,
+        changed_picture: Option<&str>,
+        pending: &mut Pending,
+        retry_errors: bool,
+    ) {
+        let presence = pending.get(row_hash).copied();
+        let fault = match (changed_picture, presence) {
+            (Some(name), _) => Some(format!("whose picture {name:?} has changed")),
+            (_, None) => Some("which has changed, has left the input, or has a result already".into()),
+            (_, Some(presence)) if usize::from(presence.pictures) > picture_hashes.len() => {
+                Some("which has a picture that the result has no hash of".into())
+            }
+            _ => None,
+        };
+        match (error, fault) {
+            (None, Some(fault)) => self.drop_stale(line, &format!("is for the row {custom_id}, {fault}")),
+            (None, None) if presence.is_some_and(|presence| !presence.lacks_output) => {
+                pending.remove(row_hash);
+                self.results += 1;
+            }
+            (Some(_), None) if !retry_errors => {
+                pending.remove(row_hash);
+                self.errors += 1;
+            }
+            _ => self.dropped.push(line),
+        }
     }
 
     fn drop_stale(&mut self, line: u64, fault: &str) {

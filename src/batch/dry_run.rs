@@ -22,8 +22,12 @@ impl Job {
             check_output(output, input)?;
             staging::stage(output).with_context(|| cannot_write(output))?;
             if output.exists() {
-                let audit =
-                    resume.audit((&open_finished(output)?, output), &self.fingerprint()?, pending, self.pictures())?;
+                let audit = resume.audit(
+                    (&open_finished(output)?, output),
+                    &self.fingerprint()?,
+                    pending,
+                    &self.folders().pictures,
+                )?;
                 (tally.results, tally.errors) = (audit.results, audit.errors);
             }
         }
@@ -34,14 +38,14 @@ impl Job {
                 [plan.weight_bytes, plan.kv_bytes, plan.free_bytes].map(|bytes| HumanBytes(bytes as u64));
             (self.tell)(&format!("{}: {weights} of weights and {cache} of KV cache, of {free} free", device.kind()));
         }
-        let preparer = self.preparer(Sampling::default(), Platform::default());
+        let preparer = self.preparer(Sampling::default(), Platform::default())?;
         let inspector = Inspector::new(&self.model, self.limits)?;
         let check = |row: Row| {
             let label = row.label.clone();
             let prepared = contained(|| preparer.prepare(row)).map_err(Failure::Invalid);
             let checked = prepared.and_then(|(work, _)| contained(|| inspector.check(work)).map_err(Failure::Failed));
             let Err(failure) = checked else { return Ok((1, 0)) };
-            print(&Answer { label, result: Err(failure) }.into_line()).map(|()| (0, 1))
+            print(&Answer { label, result: Err(failure) }.into_line()?).map(|()| (0, 1))
         };
         let counts = self.rows(pending)?.par_bridge().map(|row| row.and_then(check));
         let (good, bad) = counts.try_reduce(|| (0, 0), |sum, next| Ok((sum.0 + next.0, sum.1 + next.1)))?;

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
 use serde_json::Value;
 
 use super::row::Fields;
+use crate::solver::set_field;
 
 /// Readers of JSON that hold numbers as doubles keep this many bits.
 const EXACT_BITS: u32 = f64::MANTISSA_DIGITS;
@@ -41,15 +41,9 @@ impl Taker {
 
     /// Each field of `flags` that the row has too takes the row's value.
     pub fn overlay<T: Serialize + DeserializeOwned>(&mut self, mut flags: T) -> Result<T> {
-        let mut merged: Fields = serde_json::from_value(serde_json::to_value(&flags)?)?;
-        for name in merged.keys().cloned().collect::<Vec<_>>() {
-            if let Some(value) = self.optional(&name)? {
-                merged[&name] = value;
-                // Only the name of a choice can be a bad text, and the flags take those in any letter case.
-                if let Some(text) = merged[&name].as_str().filter(|_| T::deserialize(&merged).is_err()) {
-                    merged[&name] = text.to_lowercase().into();
-                }
-                flags = T::deserialize(&merged).with_context(|| bad_field(&name))?;
+        for name in serde_json::from_value::<Fields>(serde_json::to_value(&flags)?)?.keys() {
+            if let Some(value) = self.optional(name)? {
+                set_field(&mut flags, name, value).with_context(|| bad_field(name))?;
             }
         }
         Ok(flags)

@@ -3,49 +3,63 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Shard;
 use crate::backend::Quantization;
+use crate::digest::Digest;
 use crate::engine::Model;
 use crate::solver::Overrides;
 use crate::staging;
 use crate::weights::{Folder, Lora};
 
-const VERSION: u64 = 1;
+/// Version 1 differs only in that it knew the model and the LoRAs by samples of their files.
+const VERSION: u64 = 2;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Fingerprint {
     version: u64,
     #[serde(flatten)]
     pub shard: Shard,
     /// Those that are not set are left out, so that a release with a new flag resumes older results.
     settings: BTreeMap<String, Value>,
+    /// To check results of version 1 against. One that was read from a file has none.
+    #[serde(skip)]
+    model: Option<Model>,
 }
 
 impl Fingerprint {
     pub fn new(model: &Model, overrides: &Overrides, max_model_len: usize, shard: Shard) -> Result<Self> {
         let mut settings: BTreeMap<String, Value> = serde_json::from_value(serde_json::to_value(overrides)?)?;
-        let manifest = &model.manifest;
-        let flow_parts = [&manifest.transformer, &manifest.text_encoder]
-            .into_iter()
-            .chain([&manifest.processor, &manifest.vae, &manifest.scheduler].into_iter().flatten());
-        let mut identity = model.folder.identity()?;
-        for name in flow_parts.filter(|_| model.draws).chain(&manifest.controller).filter(|name| !name.is_empty()) {
-            identity = identity.and(model.folder.part(name)?.identity()?);
-        }
         let own = [
-            ("model", json!(identity)),
-            ("lora", identify(&model.loras)?),
-            ("controller_lora", identify(&model.controller_loras)?),
             ("quantization", json!((model.quantization != Quantization::None).then_some(model.quantization))),
             ("max_model_len", json!(max_model_len)),
         ];
         settings.extend(own.map(|(name, value)| (name.into(), value)));
         settings.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
-        Ok(Self { version: VERSION, shard, settings })
+        settings.extend(identities(model, model.identity()?, Lora::identity)?);
+        Ok(Self { version: VERSION, shard, settings, model: Some(model.clone()) })
+    }
+
+    fn in_version_1(&self, model: &Model) -> Result<Self> {
+        let (manifest, mut identity) = (&model.manifest, model.folder.sampled_identity()?);
+        let transformer =
+            model.transformer.as_ref().map_or(manifest.transformer.clone(), |path| path.to_string_lossy().into());
+        let flow_parts = [&transformer, &manifest.text_encoder]
+            .into_iter()
+            .chain([&manifest.processor, &manifest.vae, &manifest.scheduler].into_iter().flatten());
+        for name in flow_parts.filter(|_| model.draws).chain(&manifest.controller).filter(|name| !name.is_empty()) {
+            identity = identity.and(model.folder.part(name)?.sampled_identity()?);
+        }
+        let mut settings = self.settings.clone();
+        settings.extend(identities(model, identity, |lora| Folder::new(&lora.path).sampled_identity())?);
+        Ok(Self { version: 1, shard: self.shard, settings, model: None })
+    }
+
+    pub fn has_version_of(&self, results: &Path) -> Result<bool> {
+        Ok(Self::read(results)?.version == self.version)
     }
 
     pub fn read(results: &Path) -> Result<Self> {
@@ -53,7 +67,8 @@ impl Fingerprint {
         let read = || -> Result<Self> {
             let fields: Value = serde_json::from_slice(&std::fs::read(&path)?)?;
             let version = &fields["version"];
-            ensure!(*version == VERSION, "its version is {version}, and this build reads version {VERSION}");
+            let is_known = version.as_u64().is_some_and(|version| (1..=VERSION).contains(&version));
+            ensure!(is_known, "its version is {version}, and this build reads versions 1 to {VERSION}");
             Ok(Self::deserialize(fields)?)
         };
         read()
@@ -76,7 +91,17 @@ impl Fingerprint {
 
     /// Fails with each flag that differs, unless `results` was made as `self` says.
     pub fn check(&self, results: &Path) -> Result<()> {
-        let [theirs, ours] = [&Self::read(results)?, self].map(Self::flags);
+        let theirs = Self::read(results)?;
+        let ours = match &self.model {
+            _ if theirs.version == self.version => self.flags(),
+            Some(model) => self.in_version_1(model)?.flags(),
+            None => bail!(
+                "{} and the first shard have settings of different versions: run the batch command of each older \
+                 shard once more, which upgrades them",
+                results.display()
+            ),
+        };
+        let theirs = theirs.flags();
         let spell = |flags: &BTreeMap<String, Value>, name| flags.get(name).map_or("unset".into(), Value::to_string);
         let differences: Vec<_> = (theirs.keys().chain(ours.keys().filter(|name| !theirs.contains_key(*name))))
             .filter(|name| theirs.get(*name) != ours.get(*name))
@@ -97,7 +122,14 @@ impl Fingerprint {
     }
 }
 
-fn identify(loras: &[Lora]) -> Result<Value> {
-    let identify = |lora: &Lora| Ok(format!("{}:{}", Folder::new(&lora.path).identity()?, lora.strength));
-    Ok(if loras.is_empty() { Value::Null } else { loras.iter().map(identify).collect::<Result<Value>>()? })
+/// The settings that stand for files.
+fn identities(model: &Model, own: Digest, identify: fn(&Lora) -> Result<Digest>) -> Result<Vec<(String, Value)>> {
+    let mut settings = vec![("model".into(), json!(own))];
+    for (name, loras) in [("lora", &model.loras), ("controller_lora", &model.controller_loras)] {
+        if !loras.is_empty() {
+            let described = loras.iter().map(|lora| Ok(format!("{}:{}", identify(lora)?, lora.strength)));
+            settings.push((name.into(), described.collect::<Result<_>>()?));
+        }
+    }
+    Ok(settings)
 }

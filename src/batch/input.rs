@@ -2,16 +2,18 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::{Deserialize, Serialize};
 
+use super::files::{Folders, Presence};
 use super::lines::lines;
 use super::row::{MAX_LINE_BYTES, Row};
 use crate::digest::Digest;
+use crate::signature::refuse_unreadable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
 #[command(next_help_heading = "Shards")]
@@ -41,10 +43,8 @@ impl Shard {
     }
 }
 
-/// Where relative paths of pictures start.
-pub fn picture_folder<'a>(input: &'a Path, given: Option<&'a Path>) -> &'a Path {
-    given.or(input.parent()).unwrap_or(Path::new(""))
-}
+/// The rows that still need a line, by their hashes.
+pub type Pending = HashMap<Digest, Presence>;
 
 pub fn is_standard_stream(path: &Path) -> bool {
     path == "-"
@@ -75,8 +75,8 @@ pub fn rows(path: &Path, shard: Shard) -> Result<impl Iterator<Item = Result<Row
     }))
 }
 
-/// The hashes of a shard's rows. A file with no id in it is refused whole: it is some other kind of file.
-pub fn survey(path: &Path, shard: Shard) -> Result<HashSet<Digest>> {
+/// All of a shard's rows. A file with no id in it is refused whole: it is some other kind of file.
+pub fn survey(path: &Path, shard: Shard, folders: &Folders) -> Result<Pending> {
     let metadata = path.metadata().with_context(|| cannot_read(path))?;
     ensure!(metadata.is_file(), "{}: resuming reads it twice, so it must be a regular file", cannot_read(path));
     let has_id = |row: &Result<Row>| row.as_ref().map_or(true, |row| !row.label.custom_id.is_null());
@@ -86,15 +86,18 @@ pub fn survey(path: &Path, shard: Shard) -> Result<HashSet<Digest>> {
         };
         bail!("{} has no rows: {label}: {error:#}", path.display());
     }
-    rows(path, shard)?.map(|row| Ok(row?.label.hash)).collect()
+    rows(path, shard)?.map(|row| row.map(|row| (row.label.hash, folders.presence(&row)))).collect()
 }
 
-fn parse(path: &Path) -> Result<impl Iterator<Item = Result<Row>> + Send + use<>> {
+/// Every shard's rows, each by itself.
+pub fn parse(path: &Path) -> Result<impl Iterator<Item = Result<Row>> + Send + use<>> {
     let failure = cannot_read(path);
     let source: Box<dyn Read + Send> = if is_standard_stream(path) {
         Box::new(io::stdin())
     } else {
-        Box::new(File::open(path).context(failure.clone())?)
+        let mut file = BufReader::new(File::open(path).context(failure.clone())?);
+        file.fill_buf().map_err(Into::into).and_then(refuse_unreadable).context(failure.clone())?;
+        Box::new(file)
     };
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
     Ok(lines(BufReader::new(text), MAX_LINE_BYTES)
@@ -107,7 +110,7 @@ fn cannot_read(path: &Path) -> String {
 
 /// An edit's output, with a hash that its other spellings share. Some file systems ignore letter case.
 fn output_of(row: &Row) -> Option<(Digest, String)> {
-    let name = row.fields.as_ref().ok()?.get("output")?.as_str()?;
+    let name = row.output()?;
     let lower_case = name.to_lowercase();
     let parts = Path::new(&lower_case).components().filter(|part| *part != Component::CurDir);
     Some((parts.fold(Digest::of(""), |digest, part| digest.and(part.as_os_str().as_encoded_bytes())), name.into()))

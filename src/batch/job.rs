@@ -1,16 +1,16 @@
 //! One run of a batch, from its files to its last line.
 
-use std::collections::HashSet;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use super::files::Folders;
 use super::fingerprint::Fingerprint;
-use super::input::{self, is_standard_stream};
+use super::input::{self, Pending, is_standard_stream};
 use super::pipeline::Pipeline;
 use super::prepare::Preparer;
 use super::progress::Progress;
@@ -18,8 +18,7 @@ use super::results::Results;
 use super::row::Row;
 use super::{Resume, Shard, Tally, Tell};
 use crate::backend::DeviceId;
-use crate::digest::Digest;
-use crate::engine::{Limits, Model, Platform, Sampling, Service};
+use crate::engine::{Limits, MemoryPlan, Model, Platform, Sampling, Service};
 use crate::openai::Deployment;
 use crate::solver::{Overrides, prepare_folder};
 
@@ -40,7 +39,7 @@ pub struct Options {
     /// Run at most this many rows
     #[arg(long, value_name = "ROWS")]
     pub limit: Option<usize>,
-    /// A row that runs for longer becomes an error row
+    /// A row whose own passes take longer becomes an error row
     #[arg(long, value_name = "SECONDS", default_value = "3600", value_parser = seconds)]
     pub row_timeout: Duration,
     #[command(flatten)]
@@ -84,7 +83,7 @@ impl Job {
             let audit = results.insert(Results::lock(output, input)?).resume(
                 &fingerprint,
                 pending,
-                self.pictures(),
+                &self.folders().pictures,
                 *resume,
             )?;
             tally = Tally { results: audit.results, errors: audit.errors, left: pending.len() as u64 };
@@ -102,7 +101,7 @@ impl Job {
         let stop = catch_signals()?;
         let pipeline = Pipeline {
             service: &service,
-            preparer: self.preparer(service.sampling(), service.platform()),
+            preparer: self.preparer(service.sampling(), service.platform())?,
             seats: self.devices.len() * self.limits.max_num_seqs,
             timeout: *row_timeout,
             stop: &stop,
@@ -110,7 +109,7 @@ impl Job {
         let mut progress = Progress::new(tally, planned, self.tell)?;
         let ending = pipeline.run(rows, |answer| {
             progress.count(&answer);
-            let line = answer.into_line();
+            let line = answer.into_line()?;
             match &mut results {
                 Some(results) => results.append(&line),
                 None => print(&line),
@@ -125,7 +124,7 @@ impl Job {
     }
 
     /// Checks the options, and gives the hashes of the shard's rows if the output is a file.
-    pub(super) fn survey(&self) -> Result<Option<HashSet<Digest>>> {
+    pub(super) fn survey(&self) -> Result<Option<Pending>> {
         let Options { input, output, shard, overrides, .. } = &self.options;
         shard.check()?;
         overrides.apply(self.model.manifest.settings())?;
@@ -133,27 +132,35 @@ impl Job {
             return Ok(None);
         }
         ensure!(!is_standard_stream(input), "standard input cannot be resumed: give `-o -` too, or read a file");
-        input::survey(input, *shard).map(Some)
+        input::survey(input, *shard, &self.folders()).map(Some)
     }
 
     pub(super) fn fingerprint(&self) -> Result<Fingerprint> {
+        // Taking the model's identity downloads it.
+        if self.model.needs_download()? {
+            for device in &self.devices {
+                MemoryPlan::from_configs(&device.open()?, &self.model, self.limits)?;
+            }
+        }
         Fingerprint::new(&self.model, &self.options.overrides, self.limits.max_model_len, self.options.shard)
     }
 
-    pub(super) fn rows(&self, pending: Option<HashSet<Digest>>) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
-        let is_done = move |row: &Row| pending.as_ref().is_some_and(|pending| !pending.contains(&row.label.hash));
+    pub(super) fn rows(&self, pending: Option<Pending>) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
+        let is_done = move |row: &Row| pending.as_ref().is_some_and(|pending| !pending.contains_key(&row.label.hash));
         let rows = input::rows(&self.options.input, self.options.shard)?;
         Ok(rows.filter(move |row| !row.as_ref().is_ok_and(&is_done)).take(self.options.limit.unwrap_or(usize::MAX)))
     }
 
-    pub(super) fn pictures(&self) -> &Path {
-        input::picture_folder(&self.options.input, self.options.pictures.as_deref())
+    pub(super) fn folders(&self) -> Folders {
+        Folders::new(&self.options.input, self.options.pictures.as_deref(), self.options.out.as_deref())
     }
 
-    pub(super) fn preparer(&self, sampling: Sampling, platform: Platform) -> Preparer {
-        let Options { out, overrides, .. } = self.options.clone();
-        let deployment = Deployment::new(&self.model_name, self.model.clone(), overrides, sampling, platform);
-        Preparer { deployment, pictures: self.pictures().into(), out }
+    pub(super) fn preparer(&self, sampling: Sampling, platform: Platform) -> Result<Preparer> {
+        let (Options { input, out, overrides, .. }, folders) = (&self.options, self.folders());
+        let deployment = Deployment::new(&self.model_name, self.model.clone(), overrides.clone(), sampling, platform);
+        let looks_ahead = out.is_some() && !is_standard_stream(input) && input.is_file();
+        let all_pictures = looks_ahead.then(|| folders.locate_pictures(input::parse(input)?)).transpose()?;
+        Ok(Preparer { deployment, folders, all_pictures })
     }
 }
 

@@ -7,6 +7,7 @@ mod answer;
 mod audit;
 mod dry_run;
 mod fields;
+mod files;
 mod fingerprint;
 mod input;
 mod job;

@@ -6,7 +6,6 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::row::Row;
 use crate::digest::Digest;
@@ -21,14 +20,15 @@ pub struct PictureHashes(BTreeMap<String, Digest>);
 impl PictureHashes {
     /// Take them before the pictures are decoded: a file that changes in between then counts as changed.
     pub fn of(row: &Row, folder: &Path) -> Self {
-        let field = |name| row.fields.as_ref().ok()?.get(name);
-        let listed = field("images").and_then(Value::as_array).into_iter().flatten();
-        let names = field("image").into_iter().chain(listed).filter_map(Value::as_str);
-        Self(names.filter_map(|name| Some((name.into(), hash(&folder.join(name))?))).collect())
+        Self(row.pictures().filter_map(|name| Some((name.into(), hash(&folder.join(name))?))).collect())
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 
     /// A file that has gone does not count: its result could not be made again.

@@ -1,7 +1,6 @@
 //! Rows in flight: read on one thread, prepared and finished on a pool, run by the engines, and recorded here.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -18,6 +17,7 @@ use super::prepare::{Finish, Preparer};
 use super::row::{Label, Row};
 use crate::engine::{Event, Output, Service, Submission, Work, WrittenToken};
 use crate::panics::contained;
+use crate::staging::is_out_of_space;
 
 /// For each row that the engines can run, one more is made ready.
 const ROWS_PER_SEAT: usize = 2;
@@ -27,10 +27,10 @@ const TICK: Duration = Duration::from_millis(50);
 pub struct Pipeline<'a> {
     pub service: &'a Service,
     pub preparer: Preparer,
-    /// How many rows the engines run at once.
+    /// The most rows that the engines run at once.
     pub seats: usize,
     pub timeout: Duration,
-    /// Once set, the rows that have a seat finish and no other starts.
+    /// Once set, the rows that an engine has started finish and no other starts.
     pub stop: &'a AtomicBool,
 }
 
@@ -38,18 +38,25 @@ enum Stage {
     Hashed(PictureHashes),
     Prepared(Result<(Work, Finish)>),
     Started,
-    Deferred,
     Ran(Result<Output>, Vec<WrittenToken>, Finish),
     Finished(Result<Value>),
 }
 
 struct Flight {
     label: Label,
-    /// The clock starts with a seat, since waiting for one is no fault of the row's.
-    seated: Option<Instant>,
-    /// The clock also waits while the row is in the engines' queue, and starts anew when it leaves it.
-    is_queued: bool,
+    has_started: bool,
+    /// Since when its files are being read or written.
+    on_host: Option<Instant>,
+    /// Set while the engines have it.
     submission: Option<Submission>,
+}
+
+impl Flight {
+    /// Neither the wait for a turn nor the passes of other rows count.
+    fn time(&self) -> Duration {
+        let on_host = self.on_host.map(|since| since.elapsed());
+        self.submission.as_ref().map(Submission::busy_time).or(on_host).unwrap_or_default()
+    }
 }
 
 impl Pipeline<'_> {
@@ -80,8 +87,8 @@ impl Pipeline<'_> {
                 default(TICK) => {}
             }
             if stop.load(Ordering::Relaxed) || flights.fault.is_some() {
-                let unseated = flights.by_line.extract_if(.., |_, flight| flight.seated.is_none()).count();
-                is_whole &= rows.take().is_none() && unseated == 0;
+                let unstarted = flights.by_line.extract_if(.., |_, flight| !flight.has_started).count();
+                is_whole &= rows.take().is_none() && unstarted == 0;
             }
             flights.overdue(seats, timeout).into_iter().try_for_each(&mut record)?;
         }
@@ -109,10 +116,10 @@ impl Flights<'_> {
     fn admit(&mut self, row: Row, preparer: Arc<Preparer>) {
         let line = row.label.line;
         self.by_line
-            .insert(line, Flight { label: row.label.clone(), seated: None, is_queued: false, submission: None });
+            .insert(line, Flight { label: row.label.clone(), has_started: false, on_host: None, submission: None });
         let report = self.report.clone();
         self.spawn(line, Stage::Prepared, move || {
-            _ = report.send((line, Stage::Hashed(PictureHashes::of(&row, &preparer.pictures))));
+            _ = report.send((line, Stage::Hashed(PictureHashes::of(&row, &preparer.folders.pictures))));
             preparer.prepare(row)
         });
     }
@@ -137,29 +144,24 @@ impl Flights<'_> {
             }
             Stage::Prepared(Ok((work, finish))) => {
                 let (report, mut finish, mut tokens) = (self.report.clone(), Some(finish), Vec::new());
-                flight.is_queued = true;
                 flight.submission = Some(self.service.submit(work, move |event| match event {
                     Event::Started => _ = report.send((line, Stage::Started)),
-                    Event::Deferred => _ = report.send((line, Stage::Deferred)),
                     Event::Token(token) => tokens.push(token),
                     Event::Finished(output) => {
                         if let Some(finish) = finish.take() {
                             _ = report.send((line, Stage::Ran(output, mem::take(&mut tokens), finish)));
                         }
                     }
-                    Event::Thought(_) | Event::Step => {}
+                    Event::Deferred | Event::Thought(_) | Event::Step => {}
                 }));
                 return None;
             }
             Stage::Started => {
-                (flight.seated, flight.is_queued) = (Some(Instant::now()), false);
-                return None;
-            }
-            Stage::Deferred => {
-                flight.is_queued = true;
+                flight.has_started = true;
                 return None;
             }
             Stage::Ran(Ok(output), tokens, finish) => {
+                (flight.submission, flight.on_host) = (None, Some(Instant::now()));
                 self.spawn(line, Stage::Finished, move || finish(output, &tokens));
                 return None;
             }
@@ -180,18 +182,11 @@ impl Flights<'_> {
         None
     }
 
-    /// The oldest rows have a seat even before an engine takes them, so that a read which hangs is timed.
+    /// The oldest rows are timed even before an engine takes them, so that a read which hangs comes to an end.
     fn overdue(&mut self, seats: usize, timeout: Duration) -> Vec<Answer> {
-        let now = Instant::now();
-        self.by_line.values_mut().take(seats).for_each(|flight| _ = flight.seated.get_or_insert(now));
-        let is_late = |flight: &Flight| !flight.is_queued && flight.seated.is_some_and(|since| now - since >= timeout);
-        let late = self.by_line.extract_if(.., |_, flight| is_late(flight));
+        self.by_line.values_mut().take(seats).for_each(|flight| _ = flight.on_host.get_or_insert_with(Instant::now));
+        let late = self.by_line.extract_if(.., |_, flight| flight.time() >= timeout);
         let seconds = timeout.as_secs_f64();
         late.map(|(_, flight)| Answer { label: flight.label, result: Err(Failure::TimedOut { seconds }) }).collect()
     }
-}
-
-fn is_out_of_space(error: &Error) -> bool {
-    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
-    matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge))
 }

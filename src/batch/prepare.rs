@@ -1,14 +1,15 @@
 //! From a row to work for the engine, and from its output to the row's result.
 
+use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use image::RgbImage;
-use same_file::is_same_file;
 use serde_json::Value;
 
 use super::fields::Taker;
+use super::files::{Folders, location};
 use super::row::Row;
+use crate::digest::Digest;
 use crate::engine::{Edit, Output, Work, WrittenToken};
 use crate::openai::{ChatRequest, Deployment};
 use crate::picture::{self, Destination};
@@ -23,10 +24,10 @@ pub type Finish = Box<dyn FnOnce(Output, &[WrittenToken]) -> Result<Value> + Sen
 /// All that a row's result depends on besides the row.
 pub struct Preparer {
     pub deployment: Deployment,
-    /// Where relative paths of pictures start.
-    pub pictures: PathBuf,
-    /// Where edits go.
-    pub out: Option<PathBuf>,
+    pub folders: Folders,
+    /// Where the pictures of all shards' rows lie. The rows of a pipe are not known in advance, so there any file may
+    /// be a later row's picture.
+    pub all_pictures: Option<HashSet<Digest>>,
 }
 
 impl Preparer {
@@ -51,7 +52,9 @@ impl Preparer {
             (prompt.as_deref(), &self.deployment.model.manifest, self.deployment.platform);
         let problem = match (level, image) {
             (Some(text), None) => Problem::level(one_level(&text).context("bad level")?, prompt, manifest, &overrides),
-            (None, Some(name)) => Problem::picture(self.open(&name)?, prompt, manifest, &overrides),
+            (None, Some(name)) => {
+                Problem::picture(picture::open(self.folders.pictures.join(name))?, prompt, manifest, &overrides)
+            }
             _ => bail!("a row needs either a level or an image"),
         }?;
         let work = Work::Episode(problem.request());
@@ -73,17 +76,23 @@ impl Preparer {
         let settings = fields.overlay(overrides.flow)?.apply(self.deployment.model.manifest.settings().flow)?;
         fields.finish()?;
         let destination = self.destination(&output)?;
-        // A row that is run again after a kill would edit its own result.
-        let is_output = |name: &PathBuf| is_same_file(self.pictures.join(name), destination.path()).unwrap_or(false);
-        let pictures = names.iter().map(|name| self.open(name)).collect::<Result<_>>()?;
-        ensure!(!names.iter().any(is_output), "the output {output:?} is one of the row's own pictures");
+        let paths: Vec<_> = names.iter().map(|name| self.folders.pictures.join(name)).collect();
+        let (place, may_replace) = (location(destination.path()), self.all_pictures.is_some());
+        ensure!(
+            paths.iter().all(|path| location(path) != place),
+            "the output {output:?} is one of the row's own pictures"
+        );
+        let is_read = self.all_pictures.as_ref().is_some_and(|pictures| pictures.contains(&place));
+        ensure!(!is_read, "the output {output:?} is a picture that another row reads");
+        Edit::check_picture_count(paths.len())?;
+        let pictures = picture::open_all(&paths)?;
 
         let (warnings, platform) = (self.deployment.model.manifest.untrained_flow(&settings), self.deployment.platform);
         let work = Work::Edit(Edit { pictures, prompt, width, height, settings: settings.clone(), noise: None });
         let finish = move |output, _: &[WrittenToken]| {
             let Output::Edit(edited) = output else { bail!("not an edit's output") };
             destination.path().parent().map(prepare_folder).transpose()?;
-            destination.save(&edited.picture)?;
+            if may_replace { destination.save(&edited.picture) } else { destination.save_new(&edited.picture) }?;
             as_json(&EditReport::new(destination.path(), &edited, platform, settings, warnings))
         };
         Ok((work, Box::new(finish)))
@@ -100,15 +109,8 @@ impl Preparer {
         Ok((work, Box::new(move |output, tokens| Ok(completion.respond(&output, tokens)?))))
     }
 
-    fn open(&self, name: &Path) -> Result<RgbImage> {
-        let path = self.pictures.join(name);
-        // Opening a pipe would block a reader for good.
-        ensure!(path.is_file() || !path.exists(), "cannot read {}: it is not a regular file", path.display());
-        picture::open(path)
-    }
-
     fn destination(&self, name: &Path) -> Result<Destination> {
-        let out = self.out.as_ref().context("an edit needs --out, the folder for its picture")?;
+        let out = self.folders.out.as_ref().context("an edit needs --out, the folder for its picture")?;
         let path = out.join(name);
         let is_plain = name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         let mut folders = path.ancestors().skip(1).take_while(|folder| folder != out);

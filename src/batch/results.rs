@@ -1,6 +1,5 @@
 //! The results file: locked, repaired, and then only appended to.
 
-use std::collections::HashSet;
 use std::fs::{File, TryLockError};
 use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -11,7 +10,7 @@ use same_file::{Handle, is_same_file};
 
 use super::audit::Audit;
 use super::fingerprint::Fingerprint;
-use crate::digest::Digest;
+use super::input::Pending;
 use crate::staging;
 
 /// Rows that a power cut takes are only run again, so syncing each one would buy little.
@@ -35,7 +34,7 @@ impl Resume {
         self,
         (file, path): (&File, &Path),
         fingerprint: &Fingerprint,
-        pending: &mut HashSet<Digest>,
+        pending: &mut Pending,
         pictures: &Path,
     ) -> Result<Audit> {
         if file.metadata()?.len() > 0 {
@@ -80,12 +79,12 @@ impl Results {
     pub fn resume(
         &mut self,
         fingerprint: &Fingerprint,
-        pending: &mut HashSet<Digest>,
+        pending: &mut Pending,
         pictures: &Path,
         resume: Resume,
     ) -> Result<Audit> {
         let audit = resume.audit((&self.file, &self.path), fingerprint, pending, pictures)?;
-        if self.is_empty()? {
+        if self.is_empty()? || !fingerprint.has_version_of(&self.path)? {
             fingerprint.write(&self.path)?;
         }
         if audit.dropped.is_empty() {

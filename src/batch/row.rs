@@ -1,15 +1,20 @@
 //! One line of the input: its id, its fields, and the hash that ties a result to it.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use itertools::Itertools;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::lines::Line;
 use super::pictures::PictureHashes;
 use crate::digest::Digest;
+use crate::json::check_value_count;
 
 pub const MAX_LINE_BYTES: u64 = 32 << 20;
+const MAX_JSON_VALUES: usize = 1_000_000;
 const MAX_ID_BYTES: usize = 1024;
 const OPENAI_FIELDS: [&str; 3] = ["method", "url", "body"];
 
@@ -25,7 +30,8 @@ pub struct Label {
     pub hash: Digest,
     /// Empty until the row is prepared.
     pub picture_hashes: PictureHashes,
-    pub metadata: Option<Value>,
+    /// As it was written, since parsing would round its numbers.
+    pub metadata: Option<Box<RawValue>>,
     pub is_openai: bool,
 }
 
@@ -61,7 +67,7 @@ impl Row {
                 let mut sorted = Value::Object(fields.clone());
                 sorted.sort_all_objects();
                 let is_openai = OPENAI_FIELDS.iter().any(|&name| fields.contains_key(name));
-                (Digest::of(sorted.to_string()), fields.get("metadata").cloned(), is_openai)
+                (Digest::of(sorted.to_string()), fields.get("metadata").and_then(|_| raw_metadata(bytes)), is_openai)
             }
             Err(_) => (Digest::of(bytes), None, false),
         };
@@ -84,6 +90,21 @@ impl Row {
         })
     }
 
+    /// The picture files that it reads, as it names them.
+    pub fn pictures(&self) -> impl Iterator<Item = &str> {
+        let listed = self.field("images").and_then(Value::as_array).into_iter().flatten();
+        self.field("image").into_iter().chain(listed).filter_map(Value::as_str).unique()
+    }
+
+    /// The picture file that it writes.
+    pub fn output(&self) -> Option<&str> {
+        self.field("output")?.as_str()
+    }
+
+    fn field(&self, name: &str) -> Option<&Value> {
+        self.fields.as_ref().ok()?.get(name)
+    }
+
     /// For a fault that lies in other rows. The hash changes, so that a result from without the fault is stale.
     pub fn refuse(mut self, error: anyhow::Error) -> Self {
         self.label.hash = self.label.hash.and("refused");
@@ -101,6 +122,7 @@ impl Row {
 fn read_object(bytes: &[u8], is_too_long: bool) -> Result<Fields> {
     ensure!(!is_too_long, "the line is past the limit of {} MiB", MAX_LINE_BYTES >> 20);
     let text = str::from_utf8(bytes).map_err(|_| anyhow!("the line is not UTF-8; save the file as UTF-8"))?;
+    check_value_count(text, MAX_JSON_VALUES).context("cannot read the line")?;
     let value = serde_json::from_str(text).map_err(|error| {
         // The parser saw this line alone, so its own line number would mislead.
         let cause = error.to_string().replace(" at line 1 column ", " at column ");
@@ -110,6 +132,12 @@ fn read_object(bytes: &[u8], is_too_long: bool) -> Result<Fields> {
     // A table that is saved as JSON has a null wherever a row has no use for a column.
     fields.retain(|_, value| !value.is_null());
     Ok(fields)
+}
+
+fn raw_metadata(line: &[u8]) -> Option<Box<RawValue>> {
+    let fields: HashMap<String, &RawValue> = serde_json::from_slice(line).ok()?;
+    // A carriage return can only be spacing here, and some readers would end the result's line at it.
+    RawValue::from_string(fields.get("metadata")?.get().replace('\r', " ")).ok()
 }
 
 fn advice(line: &str) -> &'static str {

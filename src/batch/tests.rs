@@ -8,6 +8,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use super::answer::{Answer, Failure, Recorded};
+use super::files::Folders;
 use super::fingerprint::Fingerprint;
 use super::lines::lines;
 use super::results::Results;
@@ -22,7 +23,7 @@ fn parse(text: impl AsRef<[u8]>) -> Vec<Row> {
 
 fn result_line(row: Row) -> String {
     let result = row.fields.map(|_| json!({"answer": "é"})).map_err(Failure::Invalid);
-    Answer { label: row.label, result }.into_line()
+    Answer { label: row.label, result }.into_line().unwrap()
 }
 
 /// Arbitrary bytes, or a row with one byte changed.
@@ -55,7 +56,7 @@ proptest! {
             json!({"custom_id": id, "level": level, "metadata": number}),
             json!({"custom_id": id, "level": other, "metadata": number}),
         ));
-        prop_assert!(rows.iter().all(|row| row.key == rows[0].key && row.label.metadata == Some(json!(number))));
+        prop_assert!(rows.iter().all(|row| row.key == rows[0].key && row.label.metadata.as_ref().unwrap().get().parse() == Ok(number)));
         prop_assert!(rows[0].label.hash == rows[1].label.hash && rows[0].label.hash != rows[2].label.hash);
     }
 
@@ -70,9 +71,9 @@ proptest! {
         fs::write(&source, [Some(0)].iter().chain(&ids).map(|id| format!("{}\n", json!({"custom_id": id}))).collect::<String>()).unwrap();
         let fingerprint = Fingerprint::new(&Model::nano().unwrap().without_flow().without_controller(), &Overrides::default(), 1, Shard::WHOLE).unwrap();
         let run = || {
-            let (mut pending, mut results) = (input::survey(&source, Shard::WHOLE).unwrap(), Results::lock(&output, &source).unwrap());
+            let (mut pending, mut results) = (input::survey(&source, Shard::WHOLE, &Folders::new(&source, None, None)).unwrap(), Results::lock(&output, &source).unwrap());
             results.resume(&fingerprint, &mut pending, folder.path(), Resume { retry_errors, discard_stale: false }).unwrap();
-            for row in input::rows(&source, Shard::WHOLE).unwrap().map(Result::unwrap).filter(|row| pending.contains(&row.label.hash)) {
+            for row in input::rows(&source, Shard::WHOLE).unwrap().map(Result::unwrap).filter(|row| pending.contains_key(&row.label.hash)) {
                 results.append(&result_line(row)).unwrap();
             }
             fs::read_to_string(&output).unwrap()
@@ -97,4 +98,11 @@ fn a_line_past_the_limit_is_one_bad_row_and_the_next_is_whole() {
 fn hashes_do_not_change_between_releases() {
     let row = &parse(r#"{"level": "SG", "custom_id": "a"}"#)[0];
     assert_eq!([row.key, row.label.hash].map(String::from), ["d7fe8b5c4a504869", "8a07cdd3936faa86"]);
+}
+
+#[test]
+fn metadata_is_copied_as_it_was_written() {
+    let metadata = r#"{"id": 18446744073709551617, "share": 0.10000000000000000001, "z": 1e2, "a": null}"#;
+    let line = result_line(parse(format!(r#"{{"custom_id": 1, "metadata": {metadata}}}"#)).remove(0));
+    assert!(line.contains(&format!(r#""metadata":{metadata},"#)), "{line}");
 }

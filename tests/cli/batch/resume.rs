@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::sandbox::{assert_in_order, golden};
-use crate::support::test_file;
 
 #[test]
 fn a_torn_line_is_run_again_and_whole_lines_stay_as_they_are() {
@@ -17,10 +16,10 @@ fn a_torn_line_is_run_again_and_whole_lines_stay_as_they_are() {
 
 #[test]
 fn error_rows_stay_until_they_are_retried() {
-    let sandbox = sandbox_with([quick_row(0), json!({"custom_id": 1, "image": "lake.png", "max_hops": 1})]);
-    sandbox.run(BATCH).assert_exit(1);
+    let sandbox = sandbox_with([quick_row(0), quick_row(1)]);
+    sandbox.run(&format!("{BATCH} --limit 1")).assert_exit(0);
+    sandbox.run(&format!("{BATCH} --row-timeout 0.000000001")).assert_exit(1);
     let before = results(&sandbox);
-    sandbox.write("lake.png", golden("lake4.png"));
     sandbox.run(BATCH).assert_exit(1);
     assert_eq!(results(&sandbox), before);
     sandbox.run(&format!("{BATCH} --retry-errors")).assert_exit(0);
@@ -70,28 +69,38 @@ fn a_result_is_stale_once_its_picture_has_changed() {
 }
 
 #[test]
-fn a_row_whose_picture_was_mended_is_run_again() {
-    let sandbox = sandbox_with([picture_row(0, "lake.png")]);
+fn a_row_whose_picture_was_mended_or_has_arrived_is_run_again() {
+    let sandbox = sandbox_with([picture_row(0, "lake.png"), picture_row(1, "late.png")]);
     sandbox.write("lake.png", &golden("lake4.png")[..50]);
     sandbox.run(BATCH).assert_exit(1);
-    sandbox.write("lake.png", golden("lake4.png"));
+    ["lake.png", "late.png"].iter().for_each(|name| sandbox.write(name, golden("lake4.png")));
     sandbox.run(BATCH).assert_exit(0);
 }
 
 #[test]
-fn results_without_picture_hashes_resume_and_merge() {
-    let (sandbox, stored) = (Sandbox::new(), |name| std::fs::read(test_file("fixtures/batch").join(name)).unwrap());
-    ["in.jsonl", "out.jsonl", "out.jsonl.settings"].into_iter().for_each(|name| sandbox.write(name, stored(name)));
-    sandbox.write("lake.png", golden("lake4.png"));
-    let run = sandbox.run(BATCH);
-    assert_in_order(&run.assert_exit(1).stderr, &["resuming: 2 done, 1 failed, 1 to run; lines deleted: 0"]);
-    assert!(sandbox.read("out.jsonl").starts_with(&stored("out.jsonl")) && results(&sandbox).len() == 4);
-    sandbox.run("merge -i in.jsonl -o all out.jsonl").assert_exit(1);
-    assert_eq!(sandbox.read("all"), sandbox.read("out.jsonl"));
+fn one_changed_byte_in_any_file_that_loading_reads_is_another_model() {
+    let (sandbox, batch) = (Sandbox::with_model(), format!("{BATCH} --model model"));
+    sandbox.write("in.jsonl", json_lines([quick_row(0)]));
+    sandbox.run(&batch).assert_exit(0);
+    sandbox.write("model/controller/trainer_state.json", "{}");
+    sandbox.run(&batch).assert_exit(0);
+    for file in [
+        "controller/model.safetensors",
+        "text_encoder/model.safetensors",
+        "controller/tokenizer_config.json",
+        "specflow.json",
+    ] {
+        let (file, original) = (format!("model/{file}"), sandbox.read(&format!("model/{file}")));
+        let (last, start) = original.split_last().unwrap();
+        let ending = if file.ends_with(".json") { vec![*last, b' '] } else { vec![last ^ 1] };
+        sandbox.write(&file, [start, &ending].concat());
+        sandbox.run(&batch).assert_refused(&["other settings: --model"]);
+        sandbox.write(&file, original);
+    }
 }
 
 #[test]
-fn other_settings_and_other_weights_are_refused_but_a_moved_model_is_not() {
+fn other_settings_are_refused_but_a_moved_model_is_not() {
     let sandbox = Sandbox::with_model();
     sandbox.write("in.jsonl", json_lines([quick_row(0)]));
     sandbox.run(&format!("{BATCH} --guidance 1.1")).assert_exit(0);
@@ -100,13 +109,8 @@ fn other_settings_and_other_weights_are_refused_but_a_moved_model_is_not() {
     run("--seed 1 --steps 3").assert_refused(&["other settings", "--seed 0, not 1", "--steps unset, not 3"]);
     run("--quantization fp8").assert_refused(&["--quantization unset", "fp8"]);
     run("--shard-index 0 --num-shards 2").assert_refused(&["--num-shards 1, not 2"]);
-    run("--lora lake.txt").assert_refused(&["--lora unset"]);
-
-    let mut weights = sandbox.read("model/controller/model.safetensors");
-    let half = weights.len() / 2;
-    weights[half..].reverse();
-    sandbox.write("model/controller/model.safetensors", weights);
-    run("--model model").assert_refused(&["other settings: --model"]);
+    sandbox.write("lora.safetensors", std::fs::read(crate::support::test_file("fixtures/lora.safetensors")).unwrap());
+    run("--lora lora.safetensors").assert_refused(&["--lora unset"]);
 }
 
 #[test]

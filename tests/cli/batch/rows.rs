@@ -132,6 +132,7 @@ fn a_file_of_another_kind_is_refused_whole() {
         ("custom_id,level\na,SG\n", "has no rows: line 1: not one JSON object"),
         ("[\n{\"custom_id\": 1},\n]\n", "one JSON array"),
         ("[{\"custom_id\": 1}]", "one JSON array"),
+        ("PAR1\x15\x04", "a Parquet file"),
         ("{\"custom_id\": 1}\r{\"custom_id\": 2}\r", "CR alone"),
     ] {
         sandbox.write("in.jsonl", text);
