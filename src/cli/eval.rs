@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -51,6 +51,9 @@ pub struct Arguments {
     /// Take only this many of the benchmark's rows, from the first
     #[arg(long, requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
     limit: Option<NonZeroUsize>,
+    /// The most pixels of a picture that the controller sees, with hops or without [default: the model's view_area]
+    #[arg(long, value_name = "PIXELS", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
+    view_area: Option<NonZeroU32>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -68,7 +71,7 @@ pub fn one_at_a_time(max_num_seqs: clap::Arg) -> clap::Arg {
     max_num_seqs.default_value("1").help("The most episodes at once on a device; more is faster, but inflates latency")
 }
 
-/// Whether every item ran without an error.
+/// Whether every item was read, and ran without an error.
 pub fn run(arguments: &Arguments) -> Result<bool> {
     match arguments.benchmark.zip(arguments.data.clone()) {
         Some((benchmark, data)) => arguments.run_benchmark(benchmark, data),
@@ -87,18 +90,23 @@ impl Arguments {
             }
         };
         levels.prompt.clone_from(&self.prompt);
-        if let Some(first) = levels.skipped.first() {
-            tell(format_args!("note: skipped files that are not levels ({}), such as {first}", levels.skipped.len()));
-        }
         let model = self.model.open(self.overrides.mode)?;
         self.overrides.apply(model.manifest.settings())?;
         let (runner, count) = (self.start(&model)?, levels.count());
         let summary = levels.evaluate(&runner, &self.overrides, &Bar::new(count, "solved")?)?;
-        self.report(&summary, count, summary.error_messages())
+        let (ran, unread) = (self.report(&summary, summary.count, summary.error_messages())?, &summary.left_out.unread);
+        if let Some(first) = unread.first() {
+            let (count, first) = (unread.len(), printable(first));
+            tell(format_args!(
+                "warning: the score leaves out files that are not read as levels ({count}), such as {first}"
+            ));
+        }
+        Ok(ran && unread.is_empty())
     }
 
     fn run_benchmark(&self, benchmark: Benchmark, data: PathBuf) -> Result<bool> {
-        let model = self.model.open(self.overrides.mode)?;
+        let mut model = self.model.open(self.overrides.mode)?;
+        model.manifest.view_area = self.view_area.map(NonZeroU32::get).or(model.manifest.view_area);
         question_settings(&model, &self.overrides)?;
         let (images, limit) = (self.images.clone(), self.limit.map(NonZeroUsize::get));
         let source = Source { benchmark, data, images, limit, seed: self.overrides.flow.seed };

@@ -1,44 +1,58 @@
 //! A set of levels, and a model's attempt at each of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::summary::{Attempt, Tally};
+use super::summary::{Attempt, LeftOut, Tally};
 use super::{Progress, Runner, Summary, item_seed};
 use crate::engine::{Output, Platform, Work};
 use crate::solver::{Overrides, Problem, Report};
 use crate::tasks::{self, Family, Level, Split, says_no_path};
 
+/// After this many repeats in a row, a family is taken to have no more levels.
+const MAX_REPEATS: usize = 1000;
+
 /// Levels with their names. Generated ones are made only as they are needed.
+///
+/// No level comes twice, since a repeat would narrow a score's interval without adding to its evidence.
 pub struct Levels {
-    levels: Box<dyn ExactSizeIterator<Item = Result<(String, Level)>>>,
-    /// Files in the folder that are not levels.
-    pub skipped: Vec<String>,
+    levels: Box<dyn Iterator<Item = Result<(String, Level)>>>,
+    count: usize,
+    left_out: LeftOut,
     /// What is asked of each, in place of the model's own query.
     pub prompt: Option<String>,
 }
 
 impl Levels {
     pub fn read(path: &Path) -> Result<Self> {
-        let tasks::Folder { levels, skipped } = tasks::read_some(path)?;
-        Ok(Self { levels: Box::new(levels.into_iter().map(Ok)), skipped, prompt: None })
+        let (tasks::Folder { levels, skipped, unread }, mut seen) = (tasks::read_some(path)?, HashSet::new());
+        let (levels, repeats): (Vec<_>, Vec<_>) =
+            levels.into_iter().partition(|(_, level)| seen.insert(level.digest()));
+        let left_out = LeftOut { skipped, unread, repeated: repeats.into_iter().map(|(name, _)| name).collect() };
+        Ok(Self { count: levels.len(), levels: Box::new(levels.into_iter().map(Ok)), left_out, prompt: None })
     }
 
     /// Test levels, which `specflow dataset` does not train on.
     pub fn generate(family: Family, seed: u64, count: usize) -> Result<Self> {
         ensure!(count > 0, "there must be at least one level");
         let generate = move |index| {
-            let level = family.generate(seed, index as u64, |level| level.split() == Split::Test)?;
+            let level = family.generate(seed, index, |level| level.split() == Split::Test)?;
             Ok((format!("{} {index}", family.task), level))
         };
         generate(0)?;
-        Ok(Self { levels: Box::new((0..count).map(generate)), skipped: Vec::new(), prompt: None })
+        let (mut drawn, mut seen) = ((0..).map(generate), HashSet::new());
+        let mut is_new = move |level: &Result<(String, Level)>| {
+            level.as_ref().map_or(true, |(_, level)| seen.insert(level.digest()))
+        };
+        let levels = std::iter::from_fn(move || drawn.by_ref().take(MAX_REPEATS).find(&mut is_new)).take(count);
+        Ok(Self { levels: Box::new(levels), count, left_out: LeftOut::default(), prompt: None })
     }
 
+    /// A small family may have fewer.
     pub fn count(&self) -> usize {
-        self.levels.len()
+        self.count
     }
 
     pub fn evaluate(self, runner: &Runner, overrides: &Overrides, progress: &dyn Progress) -> Result<Summary> {
@@ -52,7 +66,7 @@ impl Levels {
         for level in self.levels {
             let (name, level) = level?;
             let mut problem = Problem::level(level, self.prompt.as_deref(), &runner.model().manifest, overrides)?;
-            ensure!(problem.level.is_some(), "the prompt must ask for a solution, since only a plan can be judged");
+            ensure!(problem.level.is_some(), "only a plan can be judged, and not the answer to a question");
             problem.settings.flow.seed = item_seed(overrides.flow.seed, &name);
             problem.warnings.iter().for_each(|warning| progress.warn(warning));
             warnings.extend(problem.warnings.iter().cloned());
@@ -60,7 +74,14 @@ impl Levels {
             run.submit((name, problem), Ok(work))?;
         }
         let pace = run.finish()?;
-        Ok(tally.finish(pace, warnings))
+        let mut summary = tally.finish(pace, warnings, self.left_out);
+        if summary.count < self.count {
+            let warning =
+                format!("only {} distinct test levels of this kind were found, not {}", summary.count, self.count);
+            progress.warn(&warning);
+            summary.warnings.insert(warning);
+        }
+        Ok(summary)
     }
 }
 

@@ -14,7 +14,7 @@ pub use costs::{Costs, HopKvBytes, Pace};
 pub use levels::Levels;
 pub use proportion::Proportion;
 pub use runner::{Run, Runner};
-pub use summary::{Failure, Summary};
+pub use summary::{Failure, LeftOut, Summary};
 
 /// Hears how an evaluation is going. `()` is one that does not listen.
 pub trait Progress {

@@ -31,6 +31,17 @@ pub struct Failure {
     pub error: Option<String>,
 }
 
+/// What a folder holds besides the levels that were scored.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct LeftOut {
+    /// Files that are not levels.
+    pub skipped: Vec<String>,
+    /// Those of them that may hold levels in a form that is not read.
+    pub unread: Vec<String>,
+    /// Levels that equal an earlier one.
+    pub repeated: Vec<String>,
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
     pub solved: usize,
@@ -49,6 +60,8 @@ pub struct Summary {
     #[serde(flatten)]
     pub pace: Pace,
     pub failures: Vec<Failure>,
+    #[serde(flatten)]
+    pub left_out: LeftOut,
     pub warnings: BTreeSet<String>,
 }
 
@@ -70,6 +83,8 @@ impl fmt::Display for Summary {
         self.pace.fmt(out)?;
         let verdict = |failure: &Failure| Some(format!("{}: {}", failure.level, failure.verdict.as_ref()?));
         write_first_few(out, "not solved", self.failures.iter().filter_map(verdict))?;
+        write_first_few(out, "skipped", self.left_out.skipped.iter().cloned())?;
+        write_first_few(out, "repeated", self.left_out.repeated.iter().cloned())?;
         write_first_few(out, "error", self.error_messages())
     }
 }
@@ -104,7 +119,7 @@ impl Tally {
         }
     }
 
-    pub fn finish(self, pace: Pace, warnings: BTreeSet<String>) -> Summary {
+    pub fn finish(self, pace: Pace, warnings: BTreeSet<String>, left_out: LeftOut) -> Summary {
         let Self { count, unsolvable, no_path, prefix_credit, costs, failures } = self;
         let success = Proportion::new(count - failures.len(), count);
         Summary {
@@ -119,6 +134,7 @@ impl Tally {
             costs: costs.finish(),
             pace,
             failures,
+            left_out,
             warnings,
         }
     }

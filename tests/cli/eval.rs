@@ -42,7 +42,7 @@ fn a_folder_is_summarised_and_its_failures_are_named() {
     let run = with_folder().run("eval levels");
     let measures = ["3/4 = 75.0%", "30.1 to 95.4%", "prefix credit", "hops", "latency", "FLOPs", "KV"];
     run.assert_prints(0, &[&measures[..], &["not solved", "more/closed.txt"]].concat());
-    assert_in_order(&run.stderr, &["skipped", "README.md"]);
+    run.assert_prints(0, &["skipped", "README.md"]);
 }
 
 #[test]
@@ -51,6 +51,27 @@ fn a_folders_json_lists_its_failures() {
     assert_fields(&summary, json!({"solved": 3, "count": 4, "success_rate": 0.75, "prefix_credit": 0.75}));
     assert_eq!(summary["failures"].as_array().unwrap().len(), 1);
     assert_eq!(summary["failures"][0]["level"], "more/closed.txt");
+}
+
+#[test]
+fn a_score_names_what_it_leaves_out() {
+    let sandbox = Sandbox::new();
+    for (name, text) in [("a.txt", "SG"), ("b.txt", "s,g"), ("c.txt", "another notation"), ("README", "SFG")] {
+        sandbox.write(&format!("levels/{name}"), text);
+    }
+    let summary = sandbox.run("eval levels --max-hops 1 --json").json(1);
+    assert_fields(
+        &summary,
+        json!({"count": 1, "repeated": ["b.txt"], "skipped": ["README", "c.txt"], "unread": ["c.txt"]}),
+    );
+    sandbox.run("dataset --count 1 --exclude levels").assert_refused(&["not read as levels", "c.txt"]);
+}
+
+#[test]
+fn a_generated_level_is_scored_once() {
+    let summary = Sandbox::new().run("eval --task lake --size 2 --count 100 --max-hops 1 --json").json(0);
+    assert_eq!(summary["count"], 2);
+    assert_in_order(&summary["warnings"].to_string(), &["only 2 distinct"]);
 }
 
 #[test]
@@ -81,7 +102,7 @@ fn levels_that_cannot_be_had_are_refused() {
         ("--task room --size 2", "size"),
         ("--task maze --size 2y3", "2x20"),
         ("--task maze --unsolvable 2", "share"),
-        ("--task maze --size 3 --prompt Why?", "no questions"),
+        ("--task maze --size 3 --question --prompt Why?", "no questions"),
         ("--task maze --count 0", "--count"),
     ] {
         sandbox.run(&format!("eval {arguments}")).assert_refused(&[cause]);

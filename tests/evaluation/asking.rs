@@ -60,6 +60,25 @@ fn every_answer_is_one_of_the_choices_and_is_scored() {
 }
 
 #[test]
+fn a_baseline_sees_as_many_pixels_as_an_episode() {
+    let sandbox = sandbox();
+    for file in fs::read_dir(fixture("qwen3-vl")).unwrap().map(Result::unwrap) {
+        sandbox.write(&format!("plain/{}", file.file_name().display()), fs::read(file.path()).unwrap());
+    }
+    let size = json!({"shortest_edge": 1024, "longest_edge": 1 << 24});
+    let settings = json!({"size": size, "image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]});
+    sandbox.write("plain/preprocessor_config.json", settings.to_string());
+    let run =
+        |model: &str, area| ask(&sandbox, "vsr", model.into(), &format!("--json --limit 1 --view-area {area}")).json(0);
+    let [episode, small, large] = [run("tiny", 1024), run("plain", 1024), run("plain", 65536)];
+    assert_eq!(
+        [&episode, &small, &large].map(|results| results["mean_view_pixels"].clone()),
+        [1024.0, 1024.0, 65536.0]
+    );
+    assert!(small["mean_flops"].as_f64() < large["mean_flops"].as_f64());
+}
+
+#[test]
 fn sampled_answers_depend_on_the_seed_and_not_on_neighbours() {
     let sandbox = sandbox();
     for model in ["tiny".into(), fixture("qwen3-vl")] {

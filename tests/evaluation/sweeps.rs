@@ -87,10 +87,12 @@ fn a_models_name_stays_text() {
 }
 
 #[test]
-fn levels_that_end_in_errors_are_shown_as_such() {
+fn levels_that_end_in_errors_are_shown_as_such_and_replaced_only_when_asked() {
     let sandbox = Sandbox::new();
     sweep(&sandbox, "--size 3 --max-model-len 16").assert_prints(1, &["0/2 (errors: 2)", "| - |", "first error"]);
+    sweep(&sandbox, "--size 3").assert_refused(&["would replace", "results.json", "--overwrite"]);
     assert_fields(&rows(&sandbox)[0], json!({"solved": 0, "errors": 2}));
+    sweep(&sandbox, "--size 3 --overwrite").assert_exit(0);
 }
 
 #[test]

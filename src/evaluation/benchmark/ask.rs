@@ -3,12 +3,14 @@
 use std::fmt;
 
 use anyhow::{Result, bail, ensure};
+use image::RgbImage;
 use serde::Serialize;
 
 use super::{Answer, Benchmark, Question, Scores, Source};
-use crate::engine::{Mode, Model, Output, Pictures, Request, Sampling, Settings, Turn, Work};
+use crate::engine::{Mode, Model, Output, Pictures, Request, Sampling, Settings, Turn, Work, view_size};
 use crate::evaluation::costs::{CostTally, Usage};
 use crate::evaluation::{Costs, Pace, Progress, Runner, item_seed, write_first_few, write_measure};
+use crate::picture::{Filter, resize};
 use crate::solver::Overrides;
 
 #[derive(Clone, Debug, Serialize)]
@@ -19,6 +21,8 @@ pub struct Results {
     /// Questions that ended in an error, and others that got no answer. Both count as wrong.
     pub errors: usize,
     pub unanswered: usize,
+    /// Of the pictures as the controller is shown them.
+    pub mean_view_pixels: f64,
     #[serde(flatten)]
     pub costs: Option<Costs>,
     #[serde(flatten)]
@@ -40,6 +44,7 @@ impl fmt::Display for Results {
         if self.unanswered > 0 {
             write_measure(out, "unanswered", format_args!("{}, which outgrew --max-model-len", self.unanswered))?;
         }
+        write_measure(out, "picture size", format_args!("{:.3} megapixels on average", self.mean_view_pixels / 1e6))?;
         self.costs.iter().try_for_each(|costs| costs.fmt(out))?;
         self.pace.fmt(out)?;
         write_first_few(out, "error", self.error_messages())
@@ -75,8 +80,13 @@ impl Source {
             usage.iter().for_each(|usage| costs.add(usage));
             answers.push(answer);
         });
+        let (mut pictures, mut pixels) = (0.0, 0.0);
         self.for_each(|question| {
-            let work = work(&question, runner, settings.clone());
+            let work = question.picture.decode().map(|picture| {
+                let view = view_size(picture.dimensions(), &runner.model().manifest, &settings.flow);
+                (pictures, pixels) = (pictures + 1.0, pixels + f64::from(view.0) * f64::from(view.1));
+                work(&question, picture, view, runner, settings.clone())
+            });
             run.submit(question, work)
         })?;
         let pace = run.finish()?;
@@ -86,6 +96,7 @@ impl Source {
             scores: Scores::new(self.benchmark, &answers),
             errors,
             unanswered: answers.iter().filter(|answer| answer.answer.is_none()).count() - errors,
+            mean_view_pixels: pixels / pictures,
             costs: costs.finish(),
             pace,
             answers,
@@ -98,23 +109,25 @@ fn warnings(model: &Model, settings: &Settings) -> Vec<String> {
     if model.draws {
         return model.manifest.untrained(settings, None);
     }
-    vec!["this model does not draw, so it answers at once; of the settings only the temperature and seed apply".into()]
+    vec!["this model does not draw, so it answers at once; of the settings only the temperature, the seed and the size of pictures apply".into()]
 }
 
-fn work(question: &Question, runner: &Runner, mut settings: Settings) -> Result<Work> {
-    let (model, picture, choices) = (runner.model(), question.picture.decode()?, question.choices.clone());
+fn work(question: &Question, picture: RgbImage, view: (u32, u32), runner: &Runner, mut settings: Settings) -> Work {
+    let (model, choices) = (runner.model(), question.choices.clone());
     let seed = item_seed(settings.flow.seed, &question.name);
     settings.flow.seed = seed;
-    Ok(if model.draws {
+    if model.draws {
         Work::Episode(Request { choices, ..Request::new(picture, model.manifest.question(&question.text), settings) })
     } else {
+        // A baseline that saw more pixels than an episode does would not be one.
+        let picture = resize(&picture, view.0, view.1, Filter::Lanczos);
         let sampling = Sampling { temperature: settings.temperature, ..runner.sampling() };
         Work::Reply(Turn {
             seed,
             choices,
             ..Turn::new(vec![picture], &question.text, sampling, settings.max_thought_tokens)
         })
-    })
+    }
 }
 
 fn read_output(output: Output) -> Result<(Option<String>, Usage)> {

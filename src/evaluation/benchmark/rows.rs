@@ -12,10 +12,12 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{DeserializeOwned, Deserializer, Error, SeqAccess, Visitor};
 
 use super::{Question, Sink};
+use crate::signature::refuse_unreadable;
 
 /// UTF-8 without its byte-order mark, also from the UTF-16 that PowerShell writes.
 pub(super) fn open_text(path: &Path) -> Result<impl BufRead + use<>> {
-    let file = File::open(path)?;
+    let mut file = BufReader::new(File::open(path)?);
+    refuse_unreadable(file.fill_buf()?)?;
     Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file)))
 }
 

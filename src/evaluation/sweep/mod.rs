@@ -4,8 +4,7 @@ mod plan;
 mod plot;
 mod table;
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use itertools::iproduct;
@@ -15,8 +14,12 @@ use super::{Levels, Progress, Runner, Summary};
 use crate::backend::DeviceId;
 use crate::engine::Limits;
 use crate::solver::prepare_folder;
+use crate::staging;
 use crate::tasks::{Family, Task};
 pub use plan::{Axes, MAX_VARIANTS, Plan, Variant};
+
+const TABLE: &str = "table.md";
+const RESULTS: &str = "results.json";
 
 /// One variant on the levels of one task and size.
 #[derive(Clone, Debug, Serialize)]
@@ -67,11 +70,16 @@ impl Plan {
 }
 
 impl Sweep {
+    /// A file that [`Self::write`] would replace.
+    pub fn first_file(folder: &Path) -> Option<PathBuf> {
+        [RESULTS, TABLE].into_iter().chain(plot::files()).map(|name| folder.join(name)).find(|path| path.exists())
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let texts = [("table.md", self.table()), ("results.json", serde_json::to_string(self)? + "\n")];
+        let texts = [(TABLE, self.table()), (RESULTS, serde_json::to_string(self)? + "\n")];
         texts.into_iter().chain(plot::draw_all(&self.rows)?).try_for_each(|(name, text)| {
             let path = folder.join(name);
-            fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
+            staging::write(&path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))
         })
     }
 }

@@ -143,6 +143,10 @@ pub(super) fn draw_all(rows: &[Row]) -> Result<Vec<(&'static str, String)>> {
     PLOTS.iter().map(|plot| Ok((plot.file, plot.draw(&panels, caveat.as_deref())?))).collect()
 }
 
+pub(super) fn files() -> impl Iterator<Item = &'static str> {
+    PLOTS.iter().map(|plot| plot.file)
+}
+
 impl Plot {
     fn draw(&self, panels: &[Panel], caveat: Option<&str>) -> Result<String> {
         // Two panels' width is what the heading needs.
