@@ -3,12 +3,15 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use specflow::digest::random_seed;
 use specflow::engine::{Ending, Model, Sampling, Turn};
 use specflow::picture;
 use specflow::weights::{Folder, Lora};
 
 use super::model::{DeviceArguments, QuantizationArguments};
-use super::{print, print_json, print_piece, printable};
+use super::{print, print_json, print_piece_or_exit, printable};
+
+const DEFAULT_MAX_TOKENS: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,10 +27,10 @@ pub struct Arguments {
     /// Adapts the model; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     lora: Vec<Lora>,
-    /// The most tokens in the reply
-    #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
-    max_tokens: u32,
-    /// 0 is greedy [default, as for the next three: the checkpoint's generation_config.json]
+    /// The most tokens in the reply [default: the checkpoint's max_new_tokens, or 1024]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    max_tokens: Option<u32>,
+    /// 0 is greedy [default, as for the next four: the checkpoint's generation_config.json]
     #[arg(long, allow_negative_numbers = true)]
     temperature: Option<f32>,
     /// Draw from this many of the likeliest tokens; 0 is all
@@ -36,12 +39,15 @@ pub struct Arguments {
     /// Draw from the likeliest tokens that make up this share
     #[arg(long)]
     top_p: Option<f32>,
+    /// Draw from the tokens that have at least this share of the likeliest one's probability
+    #[arg(long)]
+    min_p: Option<f32>,
     /// Above 1, makes tokens of the context less likely
     #[arg(long)]
     repetition_penalty: Option<f32>,
-    /// Seeds the draws
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
+    /// Seeds the draws [default: another at each run]
+    #[arg(long)]
+    seed: Option<u64>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -58,32 +64,32 @@ impl Arguments {
             top_k: self.top_k.unwrap_or(defaults.top_k),
             top_p: self.top_p.unwrap_or(defaults.top_p),
             repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            max_new_tokens: self.max_tokens.map(|count| count as usize).or(defaults.max_new_tokens),
         }
     }
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { model, image, prompt, lora, max_tokens, seed, json, device, .. } = arguments;
-    let pictures = image.iter().map(picture::open).collect::<Result<_>>()?;
+    let Arguments { model, image, prompt, lora, seed, json, device, .. } = arguments;
+    let pictures = picture::open_all(image)?;
     arguments.sampling(Sampling::default()).check()?;
     let mut model = Model::open(Folder::locate(model)?)?.without_flow();
     model.controller_loras.extend_from_slice(lora);
     model.quantization = arguments.precision.quantization;
     let mut engine = device.load(&model)?;
-    let turn = Turn {
-        seed: *seed,
-        ..Turn::new(pictures, prompt, arguments.sampling(engine.sampling()), *max_tokens as usize)
-    };
-    let mut printed = Ok(());
+    let (sampling, seed) = (arguments.sampling(engine.sampling()), seed.unwrap_or_else(random_seed));
+    let turn =
+        Turn { seed, ..Turn::new(pictures, prompt, sampling, sampling.max_new_tokens.unwrap_or(DEFAULT_MAX_TOKENS)) };
     let reply = engine.reply(turn, |piece| {
-        if !json && printed.is_ok() {
-            printed = print_piece(printable(piece));
+        if !json {
+            print_piece_or_exit(printable(piece), 0);
         }
     })?;
-    printed?;
     if *json {
         let mut fields = serde_json::to_value(&reply)?;
         fields["quantization"] = serde_json::to_value(model.quantization)?;
+        fields["seed"] = seed.into();
         return print_json(&fields);
     }
     print("")?;

@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
+use same_file::is_same_file;
 use specflow::engine::Edit;
 use specflow::picture;
 use specflow::solver::{EditReport, FlowOverrides};
 use specflow::weights::Folder;
 
 use super::model::{DeviceArguments, FlowModelArguments};
-use super::{print, print_json, warn};
+use super::{Overwrite, print, print_json, warn};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,6 +37,8 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    overwrite: Overwrite,
+    #[command(flatten)]
     adapters: FlowModelArguments,
     #[command(flatten)]
     overrides: FlowOverrides,
@@ -44,8 +47,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { model, image, prompt, output, width, height, json, adapters, overrides, device } = arguments;
-    let pictures = image.iter().map(picture::open).collect::<Result<_>>()?;
+    let Arguments { model, image, prompt, output, width, height, json, overwrite, adapters, overrides, device } =
+        arguments;
+    Edit::check_picture_count(image.len())?;
+    overwrite.check(image.iter().find(|input| is_same_file(input, output).unwrap_or(false)).cloned())?;
+    let pictures = picture::open_all(image)?;
     let destination = picture::Destination::new(output.clone())?;
     destination.check_folder()?;
 

@@ -127,10 +127,8 @@ impl FlowModelArguments {
     pub fn adapt(&self, folder: Folder) -> Result<Model> {
         let mut model = Model { quantization: self.precision.quantization, ..Model::open(folder)? };
         model.loras.extend_from_slice(&self.lora);
-        if let Some(path) = &self.transformer {
-            let path = path.canonicalize().with_context(|| format!("cannot read {}", path.display()))?;
-            model.manifest.transformer = path.to_string_lossy().into();
-        }
+        let locate = |path: &PathBuf| path.canonicalize().with_context(|| format!("cannot read {}", path.display()));
+        model.transformer = self.transformer.as_ref().map(locate).transpose()?;
         Ok(model)
     }
 }

@@ -5,16 +5,19 @@ use std::path::PathBuf;
 use anyhow::Result;
 use indicatif::HumanBytes;
 use specflow::engine::{FinishReason, Request};
-use specflow::solver::{Overrides, Problem, Report, prepare_folder, write_artifacts};
+use specflow::solver::{Overrides, Problem, Report, first_artifact, prepare_folder, write_artifacts};
 
 use super::model::{DeviceArguments, ModelArguments};
-use super::{print, print_json, printable, warn};
+use super::{Overwrite, print, print_json, print_piece_or_exit, printable, warn};
+
+/// There is no verdict to exit with, so this is what shells report for SIGPIPE.
+const READER_LEFT: u8 = 141;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A level or a picture
     file: PathBuf,
-    /// What to ask about the picture
+    /// What to ask about a picture, or in which words to ask for the solution of a level
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Write each hop's picture, a film strip, an animation and workspaces.safetensors into this folder
@@ -24,6 +27,8 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    overwrite: Overwrite,
+    #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
     overrides: Overrides,
@@ -32,18 +37,21 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<bool> {
-    let Arguments { file, prompt, out, json, model, overrides, device } = arguments;
+    let Arguments { file, prompt, out, json, overwrite, model, overrides, device } = arguments;
     let model = model.open(overrides.mode)?;
     let problem = Problem::read(file, prompt.as_deref(), &model.manifest, overrides)?;
+    overwrite.check(out.as_deref().and_then(first_artifact))?;
     out.as_deref().map(prepare_folder).transpose()?;
     let mut engine = device.load(&model)?;
     warn(&problem.warnings);
 
     let (mut hops, mut printed) = (0.., Ok(()));
     let outcome = engine.run(Request { record: out.is_some(), ..problem.request() }, |thought| {
-        if !json && printed.is_ok() {
-            printed =
-                print(format_args!("{:>3}  {}", hops.next().unwrap_or(0), printable(thought).replace('\n', "\n     ")));
+        let line = format!("{:>3}  {}", hops.next().unwrap_or(0), printable(thought).replace('\n', "\n     "));
+        match (json, out) {
+            (false, None) => print_piece_or_exit(line + "\n", READER_LEFT),
+            (false, Some(_)) if printed.is_ok() => printed = print(line),
+            _ => {}
         }
     })?;
     printed?;

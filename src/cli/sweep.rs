@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use specflow::evaluation::sweep::{Axes, Plan};
+use specflow::evaluation::sweep::{Axes, Plan, Sweep};
 
 use super::eval::{Bar, one_at_a_time};
 use super::model::ServiceArguments;
-use super::print_piece;
+use super::{Overwrite, print_piece};
 
 #[derive(clap::Args)]
 #[command(mut_arg("max_num_seqs", one_at_a_time))]
@@ -15,6 +15,8 @@ pub struct Arguments {
     /// The folder for table.md, results.json and the plots
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    #[command(flatten)]
+    overwrite: Overwrite,
     #[command(flatten)]
     axes: Axes,
     #[command(flatten)]
@@ -24,6 +26,7 @@ pub struct Arguments {
 /// Whether every level ran without an error.
 pub fn run(arguments: &Arguments) -> Result<bool> {
     let plan = Plan::new(&arguments.axes)?;
+    arguments.overwrite.check(Sweep::first_file(&arguments.out))?;
     let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     let command = format!("specflow {}", shell_words::join(words));
     let sweep =

@@ -3,10 +3,11 @@
 mod episode;
 
 use std::collections::HashSet;
+use std::fs::{self, File, TryLockError};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::RgbImage;
 use image::codecs::png::{CompressionType, FilterType, PngEncoder};
@@ -16,10 +17,11 @@ use rayon::prelude::*;
 use self::episode::{Episode, Row};
 pub use self::episode::{Sample, Style};
 use crate::digest::Digest;
-use crate::staging;
 use crate::tasks::{self, Dice, Family, Level, Size, Split, Task};
 
 const ROWS_FILE: &str = "hops.jsonl";
+/// The rows until they are whole. It marks a folder as that of a run which has not finished.
+const UNFINISHED_FILE: &str = "hops.jsonl.incomplete";
 const PICTURES_FOLDER: &str = "pictures";
 /// Episodes that each thread makes between two writes, if one row is kept of each or all, which may be 100 MB.
 const SAMPLES_PER_THREAD: usize = 32;
@@ -98,21 +100,18 @@ impl Dataset {
         self.write(out, inline, progress)
     }
 
-    /// The file of rows appears last, so a folder that has one is whole.
+    /// The file of rows appears last, so a folder that has one is whole. What a run that stopped has left is replaced.
     pub fn save(&self, folder: &Path, progress: impl Fn(u64)) -> Result<()> {
         let save = || -> Result<()> {
-            std::fs::create_dir_all(folder)?;
-            ensure!(folder.read_dir()?.next().is_none(), "it is not empty");
-            std::fs::create_dir(folder.join(PICTURES_FOLDER))?;
+            let rows = claim(folder)?;
             let to_file = |episode: u64, hop: usize, png| {
                 let name = format!("{PICTURES_FOLDER}/{episode}-{hop}.png");
-                std::fs::write(folder.join(&name), png)?;
+                fs::write(folder.join(&name), png)?;
                 Ok(name)
             };
-            let rows = staging::stage(&folder.join(ROWS_FILE))?;
-            self.write(rows.as_file(), to_file, progress)?;
-            staging::publish(rows, &folder.join(ROWS_FILE))?;
-            Ok(())
+            self.write(&rows, to_file, progress)?;
+            rows.sync_all()?;
+            Ok(fs::rename(folder.join(UNFINISHED_FILE), folder.join(ROWS_FILE))?)
         };
         save().with_context(|| format!("cannot write a data set to {}", folder.display()))
     }
@@ -170,8 +169,30 @@ impl Dataset {
     }
 }
 
+/// Returns the empty, locked file for the rows, beside an empty folder for the pictures.
+fn claim(folder: &Path) -> Result<File> {
+    let (unfinished, pictures) = (folder.join(UNFINISHED_FILE), folder.join(PICTURES_FOLDER));
+    fs::create_dir_all(folder)?;
+    let is_leftover = |path: PathBuf| unfinished.exists() && (path == unfinished || path == pictures);
+    ensure!(folder.read_dir()?.all(|file| file.is_ok_and(|file| is_leftover(file.path()))), "it is not empty");
+    let rows = File::options().append(true).create(true).open(&unfinished)?;
+    ensure!(!matches!(rows.try_lock(), Err(TryLockError::WouldBlock)), "another run is writing to it");
+    rows.set_len(0)?;
+    if pictures.exists() {
+        fs::remove_dir_all(&pictures)?;
+    }
+    fs::create_dir(pictures)?;
+    Ok(rows)
+}
+
+/// A level that went unread would be missing from the data, or not be excluded from it.
 fn read_levels(path: &Path) -> Result<Vec<Level>> {
-    Ok(tasks::read_some(path)?.levels.into_iter().map(|(_, level)| level).collect())
+    let tasks::Folder { levels, unread, .. } = tasks::read_some(path)?;
+    if let Some(first) = unread.first() {
+        let (path, count) = (path.display(), unread.len());
+        bail!("{path} has files that are not read as levels ({count}), such as {first}: name only those that are");
+    }
+    Ok(levels.into_iter().map(|(_, level)| level).collect())
 }
 
 /// Every pair of a task and a size that fits. A size that fits no task is an error.

@@ -1,4 +1,4 @@
-//! `solve --out`.
+//! The files that commands write.
 
 use std::fs;
 use std::io::Cursor;
@@ -55,10 +55,11 @@ fn workspaces_match_the_golden_file() {
 }
 
 #[test]
-fn a_shorter_episode_replaces_a_longer_one_and_leaves_other_files() {
+fn a_shorter_episode_replaces_a_longer_one_only_when_asked_and_leaves_other_files() {
     let sandbox = solved_into_out();
     sandbox.write("runs/out/notes.txt", "mine");
-    sandbox.run("solve lake.txt --max-hops 1 --out runs/out").assert_exit(1);
+    sandbox.run("solve runs/out/hop-000.png --out runs/out").assert_refused(&["would replace", "--overwrite"]);
+    sandbox.run("solve lake.txt --max-hops 1 --out runs/out --overwrite").assert_exit(1);
     assert_eq!(
         files(&sandbox),
         ["animation.gif", "film-strip.png", "hop-000.png", "notes.txt", "workspaces.safetensors"]
@@ -82,4 +83,34 @@ fn a_file_in_the_folders_place_is_refused() {
 fn a_folder_that_takes_no_files_is_refused_before_the_episode() {
     // Root ignores permissions, but nobody can create a file here.
     Sandbox::new().run("solve lake.txt --out /proc").assert_refused(&["/proc"]);
+}
+
+#[test]
+fn a_trace_replaces_only_an_earlier_trace() {
+    let sandbox = Sandbox::new();
+    sandbox.run("solve lake.txt --trace lake.txt").assert_refused(&["lake.txt", "not an earlier trace"]);
+    assert_eq!(sandbox.read("lake.txt"), golden("lake4.txt"));
+    sandbox.run("solve missing.txt --trace trace.json").assert_refused(&["missing.txt"]);
+    assert_eq!(sandbox.path("").read_dir().unwrap().count(), 1);
+    sandbox.write("trace.json", "");
+    for _ in 0..2 {
+        sandbox.run("solve lake.txt --max-hops 1 --trace trace.json").assert_exit(1);
+    }
+    sandbox.write("in.jsonl", r#"{"custom_id": 1, "level": "SG", "max_hops": 1}"#);
+    sandbox
+        .run("batch -i in.jsonl -o out.jsonl --device cpu --trace out.jsonl")
+        .assert_refused(&["not an earlier trace"]);
+    assert!(sandbox.read("out.jsonl").starts_with(br#"{"custom_id":1,"#));
+}
+
+#[test]
+#[cfg(unix)]
+fn a_data_set_gets_over_a_full_disk() {
+    let (sandbox, line) = (Sandbox::new(), "dataset --size 4 --count 30 --out data");
+    let script = format!("trap '' XFSZ; ulimit -f 2; exec \"$0\" {line}");
+    let mut limited = std::process::Command::new("sh");
+    limited.args(["-c", &script, env!("CARGO_BIN_EXE_specflow")]).current_dir(sandbox.path(""));
+    crate::sandbox::Run::of(&mut limited).assert_refused(&["cannot write a data set"]);
+    sandbox.run(line).assert_exit(0);
+    assert!(sandbox.path("data/hops.jsonl").exists() && sandbox.path("data").read_dir().unwrap().count() == 2);
 }

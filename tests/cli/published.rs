@@ -5,7 +5,7 @@ use std::path::Path;
 use image::{Rgb, RgbImage};
 use serde_json::{Value, json};
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Run, Sandbox};
 
 /// With the fixtures linked in, and a picture of awkward size.
 fn sandbox() -> Sandbox {
@@ -60,6 +60,59 @@ fn a_bad_edit_leaves_the_output_alone() {
     sandbox.run(&format!("{EDIT} --image in.png -o out.bmp")).assert_refused(&["out.bmp", ".png"]);
     sandbox.run(&format!("{EDIT} --image in.png -o absent/out.png")).assert_refused(&["absent/out.png"]);
     sandbox.run("edit --model fixtures/qwen3 --image in.png -o out.png -p red").assert_refused(&["cannot draw"]);
+}
+
+#[test]
+fn an_edit_replaces_its_own_picture_only_when_asked() {
+    let (sandbox, line) = (sandbox(), format!("{EDIT} --image in.png -o ./in.png"));
+    let before = sandbox.read("in.png");
+    sandbox.run(&line).assert_refused(&["would replace in.png"]);
+    assert_eq!(sandbox.read("in.png"), before);
+    sandbox.run(&format!("{line} --overwrite")).assert_exit(0);
+    sandbox.run(&format!("{EDIT} -o out.png {}", "--image absent.png ".repeat(9))).assert_refused(&["8 pictures"]);
+}
+
+#[test]
+fn a_single_transformer_file_takes_the_config_of_the_model() {
+    let sandbox = sandbox();
+    sandbox.write("2511/model_index.json", sandbox.read("fixtures/edit/model_index.json"));
+    sandbox.write("2511/transformer/config.json", sandbox.read("fixtures/transformer-2511/config.json"));
+    for part in ["text_encoder", "processor", "vae", "scheduler"] {
+        std::os::unix::fs::symlink(sandbox.path("fixtures/edit").join(part), sandbox.path("2511").join(part)).unwrap();
+    }
+    let edit = |model: &str, file: &str| {
+        let flags = format!("--image in.png -o out.png --transformer fixtures/transformer-2511/{file}");
+        sandbox.run(&format!("{} {flags}", EDIT.replace("fixtures/edit", model))).assert_exit(0);
+        sandbox.read("out.png")
+    };
+    assert_eq!(edit("2511", "diffusion_pytorch_model.safetensors"), edit("fixtures/edit", ""));
+
+    std::fs::remove_file(sandbox.path("2511/transformer/config.json")).unwrap();
+    let flags = "--image in.png -o out.png --transformer fixtures/transformer-2511/diffusion_pytorch_model.safetensors";
+    sandbox.run(&format!("{} {flags}", EDIT.replace("fixtures/edit", "2511"))).assert_refused(&["needs the config"]);
+}
+
+#[test]
+fn a_chat_without_a_seed_draws_one_that_repeats_it() {
+    let sandbox = sandbox();
+    let chat = |flags: &str| {
+        sandbox
+            .run(&format!("chat --model fixtures/qwen3 -p hi --temperature 9 --max-tokens 20 --json {flags}"))
+            .json(0)
+    };
+    let first = chat("");
+    assert_ne!(chat("")["seed"], first["seed"]);
+    assert_eq!(chat(&format!("--seed {}", first["seed"]))["token_ids"], first["token_ids"]);
+}
+
+/// A reply that ran to its limit would say so on standard error.
+#[test]
+fn a_chat_ends_with_its_reader() {
+    let sandbox = sandbox();
+    let mut chat = sandbox.command("chat --model fixtures/llama -p hi --max-tokens 8 --device cpu");
+    assert!(Run::of(&mut chat).stderr.contains("cut off"));
+    let closed_pipe = std::io::pipe().unwrap().1;
+    assert_eq!(Run::of(chat.stdout(closed_pipe)).assert_exit(0).stderr, "");
 }
 
 #[test]

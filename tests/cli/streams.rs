@@ -10,9 +10,14 @@ fn closed_pipe() -> PipeWriter {
 }
 
 #[test]
-fn a_closed_standard_output_changes_no_exit_code() {
+fn a_closed_standard_output_ends_only_work_that_has_no_other_result() {
     let sandbox = Sandbox::new();
-    for (line, code) in [("solve lake.txt", 0), ("solve lake.txt --max-hops 1 --json", 1), ("eval lake.txt", 0)] {
+    for (line, code) in [
+        ("solve lake.txt", 141),
+        ("solve lake.txt --out run", 0),
+        ("solve lake.txt --max-hops 1 --json", 1),
+        ("eval lake.txt", 0),
+    ] {
         assert_eq!(Run::of(sandbox.command(line).stdout(closed_pipe())).assert_exit(code).stderr, "");
     }
 }

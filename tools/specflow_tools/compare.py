@@ -31,7 +31,7 @@ def compare(arguments: argparse.Namespace, peer: Model, size: int, folder: Path)
     """Prints a row of the table, and says whether the thoughts were equal in every run."""
     maze = folder / "maze.txt"
     maze.write_text(depth_first_maze(size, arguments.seed))
-    first = solve_with_engine(arguments, maze, "--out", folder)
+    first = solve_with_engine(arguments, maze, "--out", folder, "--overwrite")
     picture = read_picture(folder / "hop-000.png")
     query = read_json(arguments.model / "specflow.json")["prompts"]["maze"]
     # The engine limits the hops by the size of the level.
