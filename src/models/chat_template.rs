@@ -41,6 +41,8 @@ impl ChatTemplate {
         environment
             .set_syntax(minijinja::syntax::SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        // Templates ask this of `tools`, and Jinja2, unlike MiniJinja, cannot iterate over none.
+        environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         let failure = |message: String| Error::new(ErrorKind::InvalidOperation, message);
         environment.add_function("raise_exception", move |message| Err::<(), _>(failure(message)));
         environment.add_function("strftime_now", move |format: &str| {

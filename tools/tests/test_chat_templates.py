@@ -11,7 +11,17 @@ from engine import FIXTURES
 from test_openai_client import serve
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
-NAMES = ["llama3", "llama3_1", "qwen2_5", "qwen2_5_vl", "qwen3", "qwen3_training", "qwen3_vl", "deepseek_r1_distill"]
+NAMES = [
+    "llama3",
+    "llama3_1",
+    "qwen2_5",
+    "qwen2_5_vl",
+    "qwen3",
+    "qwen3_training",
+    "qwen3_coder",
+    "qwen3_vl",
+    "deepseek_r1_distill",
+]
 CONVERSATIONS = [
     [("user", ' Is "a" < b & c? ')],
     [("system", "Be brief."), ("user", "Way?"), ("assistant", "<think>\nA wall.\n</think>\n\nUp."), ("user", "Then?")],
@@ -20,12 +30,12 @@ CONVERSATIONS = [
 
 
 @pytest.fixture(scope="module")
-def model():
+def model() -> torch.nn.Module:
     return transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "qwen3", dtype=torch.float32)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_prompt_has_the_tokens_that_transformers_gives_it(name, model, tmp_path):
+def test_a_prompt_has_the_tokens_that_transformers_gives_it(name: str, model: torch.nn.Module, tmp_path: Path) -> None:
     """Any other token in the prompt would move a random model's probabilities."""
     shutil.copytree(FIXTURES / "qwen3", tmp_path, dirs_exist_ok=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, bos_token="<|endoftext|>")
