@@ -53,18 +53,18 @@ impl Download<'_> {
     /// Gives up only after several transfers in a row that get no further.
     fn complete(&self, draft: &mut File, bar: &ProgressBar) -> Result<()> {
         let waits = || backoff(self.client.settings.retry_delay);
-        let (mut furthest, mut waits_left) = (draft.metadata()?.len(), waits());
-        while furthest < self.listed.size {
-            let (start, body) = self.client.file(self.commit, self.path, draft.metadata()?.len())?;
-            let (received, held) = (self.receive(draft, start, body, bar), draft.metadata()?.len());
+        let (mut held, mut waits_left) = (draft.metadata()?.len(), waits());
+        while held < self.listed.size {
+            let (start, body) = self.client.file(self.commit, self.path, held)?;
+            let received = self.receive(draft, start, body, bar);
+            let before = std::mem::replace(&mut held, draft.metadata()?.len());
             match received {
                 Err(error) if staging::is_out_of_space(&error) => return Err(error),
-                // A server that cannot resume starts again each time, so a transfer can end earlier than the last.
-                Err(error) if held <= furthest => {
+                Err(error) if held == before => {
                     let cause = format!("{}: {error:#}", self.path.display());
                     pause(waits_left.next().ok_or(error)?, &cause);
                 }
-                _ => (furthest, waits_left) = (held, waits()),
+                _ => waits_left = waits(),
             }
         }
         Ok(())
