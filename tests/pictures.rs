@@ -128,6 +128,11 @@ fn every_format_that_pillow_saves_gives_its_pixels() {
 }
 
 #[test]
+fn a_sound_file_that_is_not_read_is_not_called_damaged() {
+    assert!(picture::decode(&saved("palette.tiff")).unwrap_err().to_string().ends_with("save it as PNG first"));
+}
+
+#[test]
 fn a_file_that_is_cut_off_anywhere_is_refused_or_has_all_its_pixels() {
     let names = ["picture.png", "picture.gif", "picture.bmp", "picture.tiff", "progressive.jpg", "grey.jpg"];
     let encoded = [ImageFormat::Jpeg, ImageFormat::WebP].map(|format| encode(pattern(), format));

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Rgb, RgbImage};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::options::DecoderOptions;
@@ -19,6 +19,7 @@ pub const MAX_PIXELS: u64 = 64_000_000;
 const MAX_TOTAL_PIXELS: u64 = 4 * MAX_PIXELS;
 /// Enough for the largest picture without compression, at 16 bits and with alpha.
 const MAX_FILE_BYTES: u64 = 512 << 20;
+const DAMAGED: &str = "damaged picture";
 
 const FORMATS: [ImageFormat; 6] =
     [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif, ImageFormat::Bmp, ImageFormat::Tiff];
@@ -67,8 +68,7 @@ fn check_signature(bytes: &[u8]) -> Result<()> {
 
 fn read_header(bytes: &[u8]) -> Result<impl ImageDecoder> {
     check_signature(bytes)?;
-    let decoder =
-        ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder().context("damaged picture")?;
+    let decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder().map_err(explain)?;
     let (width, height) = decoder.dimensions();
     ensure!(
         u64::from(width) * u64::from(height) <= MAX_PIXELS,
@@ -76,6 +76,11 @@ fn read_header(bytes: &[u8]) -> Result<impl ImageDecoder> {
         MAX_PIXELS / 1_000_000
     );
     Ok(decoder)
+}
+
+fn explain(error: ImageError) -> Error {
+    let is_sound = matches!(error, ImageError::Unsupported(_));
+    Error::new(error).context(if is_sound { "this kind of picture is not read: save it as PNG first" } else { DAMAGED })
 }
 
 /// How many a file's header promises.
@@ -89,11 +94,10 @@ pub fn decode(bytes: &[u8]) -> Result<RgbImage> {
     let mut decoder = read_header(bytes)?;
     // Viewers show a picture with damaged EXIF data as it is stored.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    let picture = match image::guess_format(bytes)? {
-        ImageFormat::Jpeg => decode_jpeg(bytes, decoder.dimensions()),
-        _ => DynamicImage::from_decoder(decoder).map_err(Into::into),
+    let mut picture = match image::guess_format(bytes)? {
+        ImageFormat::Jpeg => decode_jpeg(bytes, decoder.dimensions()).context(DAMAGED)?,
+        _ => DynamicImage::from_decoder(decoder).map_err(explain)?,
     };
-    let mut picture = picture.context("damaged picture")?;
     picture.apply_orientation(orientation);
     Ok(flatten_onto_white(picture))
 }

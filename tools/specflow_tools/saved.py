@@ -25,7 +25,7 @@ TEMPLATE = """{{ bos_token }}
     {{- '<|im_start|>' + message.role + '\\n' }}
     {%- generation %}{{ message.content.split('</think>')[-1] | trim }}{{ eos_token }}{% endgeneration %}
 {%- endfor %}
-{{- strftime_now('%%') if tools is none }}"""
+{{- strftime_now('%%') if tools is none and tools is not iterable and messages is iterable }}"""
 CONVERSATION = [("system", " Be brief. "), ("system", "a < b"), ("user", "Way?"), ("assistant", "<think>So.</think>Up")]
 
 
@@ -76,6 +76,7 @@ def write_pictures(root: Path) -> None:
     for name in ("picture.png", "picture.gif", "picture.bmp"):
         picture.save(root / "saved" / name)
     picture.save(root / "saved/picture.tiff", compression="tiff_lzw")
+    picture.quantize(16).save(root / "saved/palette.tiff")
     picture.save(root / "saved/progressive.jpg", progressive=True, quality=95, subsampling=0)
     picture.convert("CMYK").save(root / "saved/cmyk.jpg", quality=95)
     picture.convert("L").save(root / "saved/grey.jpg", quality=95)
