@@ -1,6 +1,6 @@
 //! `specflow bench`, `specflow profile` and `specflow tune`.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -9,10 +9,11 @@ use specflow::engine::{Engine, FlowSettings, Model};
 use specflow::flow::Schedule;
 use specflow::measure::{Benchmark, Ceilings, Profile, Target, Workload, roofline_svg, write_trace};
 use specflow::solver::{FlowOverrides, prepare_folder};
+use specflow::staging;
 use specflow::weights::Folder;
 
 use super::model::{DeviceArguments, ModelArguments};
-use super::{print, print_json};
+use super::{Overwrite, print, print_json};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Shape {
@@ -132,6 +133,8 @@ pub struct ProfileArguments {
     /// Write trace.json and roofline.svg into this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    overwrite: Overwrite,
     /// The rows of the table
     #[arg(long, default_value_t = 30)]
     top: usize,
@@ -140,7 +143,9 @@ pub struct ProfileArguments {
 }
 
 pub fn profile(arguments: &ProfileArguments) -> Result<()> {
-    let ProfileArguments { target, out, top, subject } = arguments;
+    let ProfileArguments { target, out, overwrite, top, subject } = arguments;
+    let files = out.as_ref().map(|out| ["trace.json", "roofline.svg"].map(|name| out.join(name)));
+    overwrite.check(files.iter().flatten().find(|file| file.exists()).cloned())?;
     out.as_deref().map(prepare_folder).transpose()?;
     let (model, flow) = subject.open(*target)?;
     let ((model, limits), device) = (subject.workload.prepare(*target, model), subject.device.choose().open()?);
@@ -149,9 +154,11 @@ pub fn profile(arguments: &ProfileArguments) -> Result<()> {
     subject.workload.run(*target, &mut engine, &flow, instruments::start_recording)?;
     let records = instruments::stop_recording();
     let profile = Profile::new(&records, device.name(), model.quantization, Ceilings::measure(engine.device())?);
-    if let Some(out) = out {
-        write_trace(File::create(out.join("trace.json"))?, &records)?;
-        fs::write(out.join("roofline.svg"), roofline_svg(&profile)?)?;
+    if let Some([trace, roofline]) = &files {
+        let staged = staging::stage(trace)?;
+        write_trace(staged.as_file(), &records)?;
+        staging::publish(staged, trace)?;
+        staging::write(roofline, roofline_svg(&profile)?.as_bytes())?;
     }
     if subject.json {
         return print_json(&profile);

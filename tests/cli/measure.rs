@@ -53,6 +53,7 @@ fn only_the_same_workload_can_be_compared() {
 fn a_profile_covers_one_hop() {
     let sandbox = Sandbox::new();
     let profile = sandbox.run(&format!("profile {SMALL} --out profile --json")).json(0);
+    sandbox.run(&format!("profile {SMALL} --out profile")).assert_refused(&["trace.json", "--overwrite"]);
     let calls = |kernel: &str| -> u64 {
         profile["kernels"]
             .as_array()

@@ -14,3 +14,4 @@ mod language;
 mod noise;
 mod parts;
 mod published;
+mod saved;

@@ -59,12 +59,13 @@ impl Kernel {
         Ok(Self { name: name.into(), instructions, constants, register_rows, layout, entry, files })
     }
 
-    /// An instruction's opcode and its source line, with the lines into which that was inlined.
+    /// An instruction's opcode and its source line, with the lines into which that was inlined. The toolkit's own
+    /// headers are left out.
     pub fn describe(&self, pc: usize) -> String {
         let (statement, locations) = (&self.entry.statements[pc], &self.entry.locations);
         let chain = std::iter::successors(statement.location, |&index| locations[index].inlined_at);
-        let lines: Vec<_> =
-            chain.map(|index| format!("{}:{}", self.files[&locations[index].file], locations[index].line)).collect();
+        let lines = chain.map(|index| format!("{}:{}", self.files[&locations[index].file], locations[index].line));
+        let lines: Vec<_> = lines.filter(|line| line.starts_with("kernels/")).collect();
         format!("{} at {}", statement.opcode, lines.join(", from "))
     }
 }
