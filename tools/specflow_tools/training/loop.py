@@ -19,6 +19,7 @@ from ..files import Json
 from . import InputError
 from .data import FileData, GeneratedData, dice
 from .model_folder import Export, Manifest, write_whole
+from .muon import Muon32
 from .options import Supervised
 from .rows import Row
 from .run import Run
@@ -74,7 +75,7 @@ def unchanged(item: Any) -> Any:
     return item
 
 
-def make_optimisers(parameters: dict[str, torch.Tensor], kind: str) -> list[Any]:
+def make_optimisers(parameters: dict[str, torch.Tensor], kind: str, bf16: bool) -> list[Any]:
     def is_hidden_matrix(name: str) -> bool:
         in_a_block = any(word in name for word in ("blocks", "layers", "merger")) and "_mod" not in name
         return kind == "muon" and parameters[name].ndim == 2 and in_a_block
@@ -83,9 +84,8 @@ def make_optimisers(parameters: dict[str, torch.Tensor], kind: str) -> list[Any]
         [parameters[name] for name in parameters if is_hidden_matrix(name) == side] for side in (True, False)
     )
     adamw = torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0.0 if matrices else 0.01, fused=True)
-    return (
-        [adamw, torch.optim.Muon(matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw")] if matrices else [adamw]
-    )
+    muon = torch.optim.Muon if bf16 else Muon32
+    return [adamw, muon(matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw")] if matrices else [adamw]
 
 
 def learning_rate(options: Supervised, step: int, steps: int) -> float:
@@ -97,7 +97,7 @@ class Loop:
     def __init__(self, run: Run, task: Task) -> None:
         self.run, self.task, self.options, self.accelerator = run, task, task.options, run.accelerator
         self.parameters = {name: value for name, value in task.named_parameters() if value.requires_grad}
-        self.optimisers = make_optimisers(self.parameters, self.options.optimiser)
+        self.optimisers = make_optimisers(self.parameters, self.options.optimiser, run.bf16)
         self.checkpoint = run.folder / "checkpoint.pt"
         self.step, self.curves = 0, list[Json]()
         if self.checkpoint.exists():
