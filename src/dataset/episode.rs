@@ -14,7 +14,7 @@ pub enum Style {
     /// Search and walk, hop by hop
     #[default]
     Hops,
-    /// The same, with `DETAIL: low` on every drawing but the last
+    /// The same, with `DETAIL: low`, and `DETAIL: mid` on the last drawing of a level of up to 256 cells
     Detail,
     /// One row with the whole plan and the whole route, for `--mode text` and `--mode image`
     Whole,
@@ -41,6 +41,9 @@ pub(super) struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     guide: Option<String>,
     first: String,
+    /// What the trace's last guide was drawn on. Only a controller's sample has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    previous: Option<String>,
     before: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     after: Option<String>,
@@ -81,7 +84,8 @@ impl Episode<'_> {
             true => count - 1 - dice.below(count.min(2)),
             false => dice.below(count),
         };
-        let trace = hops.by_ref().take(index).map(|hop| self.thought(&hop)).collect();
+        let mut previous = None;
+        let trace = hops.by_ref().take(index).map(|hop| self.thought(previous.insert(hop))).collect();
         let hop = hops.next().expect("the index is below the count");
         let mut row = Row { hop: index, trace, ..self.first_row(&store)? };
         if index > 0 {
@@ -89,9 +93,9 @@ impl Episode<'_> {
         }
         let experts = self.thought(&hop);
         if sample == Sample::Controller {
-            return Ok(Row { thought: Some(experts), ..row });
+            row.previous = previous.map(|hop| store(index - 1, &hop.before.draw())).transpose()?;
         }
-        let hop = hop.for_the_flow(dice);
+        let hop = if sample == Sample::Flow { hop.for_the_flow(dice) } else { hop };
         let after = hop.after().map(|board| store(index + 1, &board.draw())).transpose()?;
         // No controller is to learn a detour.
         let thought = Some(self.thought(&hop)).filter(|thought| *thought == experts);
@@ -114,6 +118,7 @@ impl Episode<'_> {
             guide: None,
             before: first.clone(),
             first,
+            previous: None,
             after: None,
         })
     }

@@ -15,6 +15,8 @@ use super::tiles::Marks;
 
 const SEARCH_CELLS: usize = 6;
 const DRAWN_MOVES: usize = 4;
+/// Attention's cost grows with the square of a band's tokens, so a larger level never leaves the low band.
+const MOST_SHARPENED_CELLS: usize = 256;
 
 /// What one hop does.
 #[derive(Clone, Debug, PartialEq)]
@@ -195,18 +197,23 @@ impl<'a> Hop<'a> {
         })
     }
 
-    /// With `detail`, only the drawing that ends the route may leave the low band: it is the one that users look at.
+    /// Only the drawing that ends the route leaves the low band: it is the one that users look at.
+    /// Tiles lie on a grid of two pixels, so the middle band is nearly sharp.
+    fn detail(&self) -> &'static str {
+        let is_last_drawing = |board: Board| matches!(board.decide().deed, Deed::Install | Deed::Done);
+        let is_small = self.before.level.cells.len() <= MOST_SHARPENED_CELLS;
+        if is_small && self.after().is_some_and(is_last_drawing) { "mid" } else { "low" }
+    }
+
     pub fn thought(&self, detail: bool) -> String {
         let actions = self.actions();
-        let is_last_drawing =
-            || self.after().is_some_and(|board| matches!(board.decide().deed, Deed::Install | Deed::Done));
         let lines = [
             self.guide().map(|guide| format!("GUIDE:{guide}")),
             (!actions.is_empty()).then(|| format!("A_PREFIX: {}", spell(&actions))),
             match self.deed {
                 Deed::Install | Deed::Done => Some("DONE".into()),
                 Deed::GiveUp => Some(format!("ANSWER: {NO_PATH}")),
-                _ => (detail && !is_last_drawing()).then(|| "DETAIL: low".into()),
+                _ => detail.then(|| format!("DETAIL: {}", self.detail())),
             },
         ];
         lines.into_iter().flatten().join("\n")

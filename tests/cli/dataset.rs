@@ -86,12 +86,13 @@ fn a_sample_is_one_row_of_each_episode_that_its_part_can_use() {
     let [flow, controller] = ["flow", "controller"].map(|part| streamed(&sandbox, &format!("{flags} --sample {part}")));
     assert!(flow.len() == 60 && flow.iter().all(|row| row["guide"].is_string() && row["after"].is_string()));
     assert!(flow.iter().any(|row| row.get("thought").is_none()));
-    assert_eq!(controller.len(), 60);
+    assert!(controller.len() == 60 && controller.iter().all(|row| row["previous"].is_string() == (row["hop"] != 0)));
     for row in flow.iter().filter(|row| row.get("thought").is_some()).chain(&controller) {
-        let whole = all.iter().find(|other| other["episode"] == row["episode"] && other["hop"] == row["hop"]);
+        let whole = all.iter().position(|other| other["episode"] == row["episode"] && other["hop"] == row["hop"]);
         for (name, value) in row.as_object().unwrap() {
-            let expected = &whole.unwrap()[name];
-            match ["first", "before", "after"].contains(&name.as_str()) {
+            let expected =
+                if name == "previous" { &all[whole.unwrap() - 1]["before"] } else { &all[whole.unwrap()][name] };
+            match ["first", "previous", "before", "after"].contains(&name.as_str()) {
                 true => assert!(picture(value) == picture(expected), "{name}"),
                 false => assert_eq!(value, expected),
             }

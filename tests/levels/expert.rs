@@ -49,6 +49,14 @@ fn it_gives_up_once_the_search_cannot_spread() {
 }
 
 #[test]
+fn only_a_small_level_gets_a_sharper_last_drawing() {
+    for (side, line) in [(16, "DETAIL: mid"), (17, "DETAIL: low")] {
+        let thoughts = thoughts(&Level::generate(Task::Lake, side, 0, 0).unwrap(), true);
+        assert!(thoughts[thoughts.len() - 2].ends_with(line), "{thoughts:?}");
+    }
+}
+
+#[test]
 fn an_answer_of_no_path_is_judged_and_solves_nothing() {
     let judge = |text, answer| {
         let verdict = level(text).judge_with_answer(&[], Some(answer));
@@ -71,7 +79,7 @@ proptest! {
         prop_assert!(last.ends_episode() && !drawings.iter().any(Thought::ends_episode));
         prop_assert_eq!(level.judge(&plan).solved, level.has_solution());
         prop_assert_eq!(last.answer.as_deref().is_some_and(says_no_path), !level.has_solution());
-        let sharp: Vec<_> = (0..drawings.len()).filter(|&hop| drawings[hop].detail == Detail::High).collect();
+        let sharp: Vec<_> = (0..drawings.len()).filter(|&hop| drawings[hop].detail != Detail::Low).collect();
         prop_assert_eq!(sharp, Vec::from_iter(level.has_solution().then(|| drawings.len() - 1)));
         prop_assert_eq!(Thought::parse(&level.expert_answer().0).plan, level.has_solution().then_some(plan));
     }
