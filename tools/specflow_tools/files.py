@@ -8,7 +8,9 @@ Json = dict[str, Any]
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES = REPOSITORY / "tests" / "fixtures"
-NANO = REPOSITORY / "models" / "nano"
+# An installed copy has them inside it.
+MODELS = packaged if (packaged := Path(__file__).with_name("models")).is_dir() else REPOSITORY / "models"
+NANO = MODELS / "nano"
 
 
 def read_json(path: Path) -> Json:

@@ -12,7 +12,7 @@ import diffusers
 import torch
 import transformers
 
-from .files import REPOSITORY, read_json
+from .files import MODELS, read_json
 from .peer_controller import decode, prefill
 from .peer_flow import edit, flow
 from .peer_timing import Builder, PeerTimes, time_peers
@@ -107,7 +107,7 @@ def main() -> None:
         parser.error("PyTorch finds no GPU")
     if arguments.device == "cpu" and not arguments.model:
         parser.error("the paper's shapes need a GPU; on the CPU, give --model a folder of small configs")
-    folder = arguments.model or REPOSITORY / "models" / "paper"
+    folder = arguments.model or MODELS / "paper"
     try:
         manifest = read_json(folder / "specflow.json")
     except (OSError, ValueError) as error:

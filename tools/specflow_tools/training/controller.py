@@ -11,11 +11,13 @@ from PIL import Image
 from ..files import read_json
 from ..pictures import to_floats, to_picture
 from . import InputError
+from .changes import ChangeHead, changed_pixels
 from .framing import Framing
 from .loop import Measures, Task
 from .model_folder import Export, Manifest
 from .options import Controller
 from .prompts import HOLE, Inputs, Prompter
+from .redraw import PrepareRedraws, Redraw, Redrawer
 from .rows import Role, Row, numbered_lines
 from .run import Run
 from .trainable import Trainable
@@ -35,6 +37,8 @@ class ControllerBatch(NamedTuple):
     rows: torch.Tensor
     positions: torch.Tensor
     targets: torch.Tensor
+    redraws: list[Redraw]
+    changed: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class PrepareController:
     wordings: Sequence[str]
     # Behind a VAE, wear would need it in every worker. There the controller sees clean pictures.
     wear: Wear | None
+    redraws: PrepareRedraws | None
+    needs_changes: bool
 
     def __call__(self, rows: Sequence[Row], _dice: Random | None) -> ControllerBatch:
         thoughts = [[*self.prompter.encode_text(row.thought or ""), self.stop_token] for row in rows]
@@ -59,7 +65,9 @@ class PrepareController:
             for row, (length, thought) in enumerate(zip(lengths.tolist(), thoughts, strict=True))
             for index, token in enumerate(thought)
         ]
-        return ControllerBatch(inputs, *torch.tensor(tokens).T)
+        places, positions, targets = torch.tensor(tokens).T
+        changed = changed_pixels(self.framing, rows) if self.needs_changes else None
+        return ControllerBatch(inputs, places, positions, targets, self.redraws(rows) if self.redraws else [], changed)
 
     def text(self, row: Row) -> str:
         is_reworded = self.wordings and torch.rand(()) < REWORDED_SHARE
@@ -107,8 +115,22 @@ class ControllerTask(Task):
             [line.strip() for _, line in lines],
             None if model.manifest.vae else Wear.of(model.manifest, options),
         )
-        self.prepare = PrepareController(run.framing, self.prompter, template, stop_token(run), wordings, wear)
         self.controller = Trainable(run, "controller", options.weights)
+        self.redrawer = Redrawer(run, options) if options.drawn else None
+        self.change_head = ChangeHead(self.controller.network.base_model.visual) if options.change_loss else None
+        redraws = self.redrawer.prepare if self.redrawer else None
+        self.prepare = PrepareController(
+            run.framing, self.prompter, template, stop_token(run), wordings, wear, redraws, options.change_loss > 0
+        )
+
+    def with_drawings(self, batch: ControllerBatch, drawings: dict[int, Image.Image]) -> ControllerBatch:
+        if not drawings:
+            return batch
+        views = [self.run.framing.controller_view(drawing) for drawing in drawings.values()]
+        drawn = self.prompter.processor.image_processor(views, return_tensors="pt")["pixel_values"]
+        patches = batch.inputs["pixel_values"].unflatten(0, (len(batch.inputs["input_ids"]), -1)).clone()
+        patches[list(drawings)] = drawn.unflatten(0, (len(views), -1)).to(patches)
+        return batch._replace(inputs=batch.inputs | {"pixel_values": patches.flatten(0, 1)})
 
     def logits(self, batch: ControllerBatch) -> torch.Tensor:
         """Only the thoughts', since a whole prompt's would take more memory than the network."""
@@ -118,16 +140,24 @@ class ControllerTask(Task):
             return network.lm_head(hidden[batch.rows, batch.positions]).float()
 
     def forward(self, batch: ControllerBatch) -> Measures:
-        logits, count = self.logits(batch), len(batch.inputs["input_ids"])
+        drawings = self.redrawer(batch.redraws) if self.redrawer else {}
+        logits, count = self.logits(self.with_drawings(batch, drawings)), len(batch.inputs["input_ids"])
         losses = torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none")
         # Each row counts alike, so that the loss does not depend on how a batch is cut into passes.
         loss = (losses / batch.rows.bincount()[batch.rows]).sum() / count
         mistakes = batch.rows.bincount((logits.argmax(-1) != batch.targets).float())
-        return {"loss": loss, "right_thoughts": (mistakes == 0).float().mean()}
+        measures = {"loss": loss, "right_thoughts": (mistakes == 0).float().mean()}
+        if self.change_head:
+            measures["change_loss"] = self.change_head(batch.changed, batch.inputs["image_grid_thw"][0])
+            measures["loss"] = loss + self.options.change_loss * measures["change_loss"]
+        if self.redrawer:
+            tried = sum(len(redraw.rows) for redraw in batch.redraws)
+            measures["right_drawings"] = loss.new_tensor(len(drawings) / count)
+            measures["wrong_drawings"] = loss.new_tensor((tried - len(drawings)) / count)
+        return measures
 
     def export(self, export: Export) -> Manifest:
         self.controller.export(export)
         if self.options.new_tokens:
             self.prompter.tokenizer.save(str(export.out / "controller" / "tokenizer.json"))
-        manifest = self.run.model.manifest
-        return manifest.changed({"reworded_queries": True} if self.options.queries else {})
+        return self.run.manifest.changed({"reworded_queries": True} if self.options.queries else {})

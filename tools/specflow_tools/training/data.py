@@ -1,6 +1,7 @@
 """Batches of rows. The seed, the step and the process decide each one, so a resumed run gets the same."""
 
 import hashlib
+import math
 import os
 import subprocess
 from collections import defaultdict
@@ -28,6 +29,7 @@ class Facts:
     """What a model that was trained on the data should say of itself."""
 
     level_sides: set[int]
+    has_other_pictures: bool
     has_whole_routes: bool
     longest_thought_bytes: int
 
@@ -45,7 +47,7 @@ class FileData:
         # A batch's pictures have one size.
         self.groups: dict[tuple[int, int], list[Row]] = defaultdict(list)
         sides = set()
-        others: list[Role] = ["first", "after"] if part == "flow" else ["first"]
+        others: list[Role] = ["first", "previous", "after"]
         for row in rows:
             size = row.size("before")
             fitted = framing.workspace_size(size, row)
@@ -55,7 +57,7 @@ class FileData:
             self.groups[fitted].append(row)
             sides |= {pixels // TILE for pixels in size if row.task}
         longest = max(len((row.thought or "").encode()) for row in rows)
-        self.facts = Facts(sides, any(row.is_whole_route for row in rows), longest)
+        self.facts = Facts(sides, not all(row.task for row in rows), any(row.is_whole_route for row in rows), longest)
         self.epoch, self.batches = 0, self.shuffled(0)
 
     def shuffled(self, epoch: int) -> list[list[Row]]:
@@ -81,7 +83,7 @@ class GeneratedData:
         self.options, self.part, self.batch_size = options, part, batch_size
         sides = {side for size in options.size for side in rows_and_columns(size)}
         is_whole = options.style == "whole"
-        self.facts = Facts(sides, is_whole, HOP_THOUGHT_BYTES + is_whole * 2 * max(sides) ** 2)
+        self.facts = Facts(sides, False, is_whole, HOP_THOUGHT_BYTES + is_whole * 2 * max(sides) ** 2)
         # A size that cannot be generated must not wait for its first batch to say so.
         for size in set(options.size):
             self.generate(size, 1, options.seed)
@@ -98,7 +100,8 @@ class GeneratedData:
     def generate(self, size: str, count: int, seed: int) -> list[Row]:
         options = self.options
         flags = {"task": ",".join(options.task), "size": size, "count": count, "seed": seed, "sample": self.part}
-        flags |= {"style": options.style, "unsolvable": options.unsolvable}
+        is_small = math.prod(rows_and_columns(size)) <= (options.unsolvable_cells or math.inf)
+        flags |= {"style": options.style, "unsolvable": options.unsolvable * is_small}
         command = [options.binary, "dataset", *(f"--{name}={value}" for name, value in flags.items())]
         command += ["--varied"] * options.varied + [f"--exclude={path}" for path in options.exclude]
         try:

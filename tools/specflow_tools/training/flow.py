@@ -66,10 +66,10 @@ def sampler_settings(manifest: Manifest, options: Flow) -> Manifest:
 class FlowTask(Task):
     options: Flow
 
-    def __init__(self, run: Run, options: Flow) -> None:
+    def __init__(self, run: Run, options: Flow, is_frozen: bool = False) -> None:
         super().__init__()
         self.run, self.options, model = run, options, run.model
-        self.settings = settings = sampler_settings(model.manifest, options)
+        self.settings = settings = sampler_settings(run.manifest, options)
         self.from_noise = settings.start == "noise"
         if self.from_noise and options.path == "rollout":
             raise InputError("a start from noise has no one target to roll out towards: use --path straight")
@@ -79,10 +79,10 @@ class FlowTask(Task):
         framing = Framing(settings, run.framing.token_pixels)
         self.prepare = PrepareFlow(framing, prompter, options, self.wear.needs_first, self.is_rollout)
 
-        self.transformer = Trainable(run, "transformer", options.weights)
+        self.transformer = Trainable(run, "transformer", "frozen" if is_frozen else options.weights)
         if options.compile:
             self.transformer.network.compile_repeated_blocks(dynamic=True)
-        is_frozen = options.is_lora or options.freeze_text_encoder
+        is_frozen = is_frozen or options.is_lora or options.freeze_text_encoder
         self.text_encoder = Trainable(run, "text_encoder", "frozen" if is_frozen else options.weights)
         self.vae = Vae(run.runtime, model.part("vae")) if settings.vae else None
         self.scheduler = load_scheduler(model.part("scheduler")) if settings.scheduler else None

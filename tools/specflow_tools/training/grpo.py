@@ -78,7 +78,7 @@ def fit_policy(run: Run, options: Grpo) -> None:
         raise InputError("a new controller earns no reward: train it with `controller --style whole` first")
     if replies % per_pass:
         raise InputError(f"--micro-batch must divide a step's {replies} replies")
-    manifest = run.with_facts(run.model.manifest)
+    manifest = run.with_facts(run.manifest)
     prompter = Prompter(run.model.part("controller"), run.model.processor("controller"))
     # TRL saves the processor with each checkpoint, which takes all of its parts.
     prompter.processor.video_processor = transformers.Qwen2VLVideoProcessor()

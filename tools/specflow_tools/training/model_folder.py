@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import huggingface_hub
 from pydantic import BaseModel, ValidationError
 
-from ..files import REPOSITORY, Json
+from ..files import MODELS, Json
 from . import InputError
 from .options import Schedule, describe
 
@@ -76,7 +76,7 @@ class Manifest(BaseModel, extra="allow", frozen=True):
 
 class ModelFolder:
     def __init__(self, name: str) -> None:
-        self.path = Path(name) if Path(name).exists() else REPOSITORY / "models" / name
+        self.path = Path(name) if Path(name).exists() else MODELS / name
         if not (self.path / MANIFEST).is_file():
             raise InputError(f"{name} is neither a built-in model nor a folder with a {MANIFEST}")
         try:

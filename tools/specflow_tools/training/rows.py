@@ -16,7 +16,7 @@ from . import InputError
 from .options import Task, describe
 
 Part = Literal["flow", "controller"]
-Role = Literal["first", "before", "after"]
+Role = Literal["first", "previous", "before", "after"]
 # The EXIF orientations from this one on swap a picture's sides.
 FIRST_SIDEWAYS = 5
 ONE_OBJECT = "each line must be one JSON object"
@@ -26,6 +26,7 @@ class Row(BaseModel):
     before: str
     after: str | None = None
     first: str | None = None
+    previous: str | None = None
     guide: str | None = None
     thought: str | None = None
     query: str | None = None

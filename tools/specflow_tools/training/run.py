@@ -22,6 +22,10 @@ from .rows import Part
 STATE_FOLDER = "training"
 
 
+def flags(options: Options) -> Json:
+    return TypeAdapter(type(options)).dump_python(options, mode="json", exclude=FREE_TO_CHANGE)
+
+
 class Run:
     def __init__(self, options: Options) -> None:
         self.options, self.folder = options, options.out / STATE_FOLDER
@@ -46,13 +50,19 @@ class Run:
             self.data, self.steps = GeneratedData(options, self.part, batch_size), options.steps
         else:
             raise InputError("generated levels never run out, so give --steps; or give --data")
+        self.manifest = self.model.manifest
+        if self.data.facts.has_other_pictures and self.manifest.pictures == "tiles":
+            self.manifest = self.manifest.changed(pictures="any")
+            self.framing = Framing.of(self.model, self.manifest)
         self.lock = filelock.FileLock(self.folder / "lock", blocking=False)
         torch.manual_seed(options.seed)
 
     def __enter__(self) -> Self:
         out = self.options.out
         if (settings := self.folder / "settings.json").exists():
-            earlier, now = read_json(settings), self.settings()
+            # A run that is older than an option had its default.
+            defaults = flags(type(self.options)(model=self.options.model, out=out))
+            earlier, now = defaults | read_json(settings), self.settings()
             if changes := [f"{name} was {earlier.get(name)}" for name in now if earlier.get(name) != now[name]]:
                 raise InputError(f"{out} holds a run with other settings ({'; '.join(changes)}): give another --out")
         if self.accelerator.is_main_process:
@@ -78,9 +88,8 @@ class Run:
         write_whole(self.folder / "settings.json", lambda path: write_json(path, self.settings()))
 
     def settings(self) -> Json:
-        flags = TypeAdapter(type(self.options)).dump_python(self.options, mode="json", exclude=FREE_TO_CHANGE)
         command = type(self.options).__name__.lower()
-        return {"command": command, "processes": self.processes, "data_sha256": self.data.digest} | flags
+        return {"command": command, "processes": self.processes, "data_sha256": self.data.digest} | flags(self.options)
 
     def write_curves(self, points: list[Json]) -> None:
         text = "".join(json.dumps(point) + "\n" for point in points)

@@ -76,6 +76,14 @@ def test_nano_already_thinks_what_the_expert_thinks(tmp_path):
     assert train(line, "nano", tmp_path / "out")[0]["probe_right_thoughts"] == 1
 
 
+def test_the_flow_draws_the_controllers_pictures_and_the_tower_learns_what_will_change(tmp_path):
+    line = "controller --weights all --steps 6 --size 5 --batch-size 8 --style detail --learning-rate 1e-3"
+    first, last = train(f"{line} --drawn 1 --change-loss 1", "nano", tmp_path / "out")
+    assert last["right_drawings"] > 2 * last["wrong_drawings"]
+    assert last["probe_change_loss"] < 0.95 * first["probe_change_loss"]
+    assert specflow("solve", GOLDEN / "lake4.txt", "--model", tmp_path / "out", "--json")["hops"] > 0
+
+
 @pytest.mark.parametrize(
     ("reply", "share"),
     [("ACTION_PLAN: R, R, D, pick", 1), ("ACTION_PLAN: R R U pick", 0.5), ("ACTION_PLAN: D R D pick", 0), ("R R", 0)],

@@ -8,6 +8,7 @@ import torch
 from engine import FIXTURES, GOLDEN, NANO, specflow
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
+from torch._dynamo.testing import CompileCounterWithBackend
 from toys import change, distance, small_qwen, toy, train, trainer
 
 from specflow_tools.episode import directives
@@ -134,6 +135,26 @@ def test_a_users_own_pairs_give_a_lora_that_edit_takes(tmp_path):
 
     with_lora = edit("a.png", "--model", model, "--lora", out / "transformer-lora")
     assert with_lora == edit("b.png", "--model", out) != edit("c.png", "--model", model)
+
+
+def test_a_hop_keeps_to_the_most_band_tokens(tmp_path):
+    model = toy(tmp_path / "toy", "transformer")
+    for limit, widest in [(256, 8), (255, 4), (63, 2), (1, 2)]:
+        task = trainer(f"{SCRATCH} --size 4 --max-band-tokens {limit}", model, tmp_path / "out", trained=False)
+        batch = task.prepare(task.run.data.batch(0, 0, 1), None)
+        assert task.plan(batch, batch.before.shape[-2:]).steps[-1].side == widest
+
+
+def test_compiled_blocks_learn_what_plain_ones_do(tmp_path):
+    model, line = toy(tmp_path / "toy", "transformer"), f"{SCRATCH} --size 3 --schedule fixed --steps 3 --log-every 1"
+    plain = train(line, model, tmp_path / "plain")
+    # This backend traces the same graphs as the default, and needs no C++ compiler.
+    with torch.compiler.set_stance(force_backend=(backend := CompileCounterWithBackend("aot_eager"))):
+        compiled = train(f"{line} --compile", model, tmp_path / "compiled")
+    assert backend.frame_count > 0
+    assert [point["loss"] for point in compiled[1:]] == pytest.approx([point["loss"] for point in plain[1:]], rel=1e-3)
+    names = [set(load_file(next(tmp_path.glob(f"{run}/transformer/*.safetensors")))) for run in ("plain", "compiled")]
+    assert names[0] == names[1]
 
 
 def test_nano_already_draws_what_the_expert_draws(tmp_path):

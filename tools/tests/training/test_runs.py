@@ -1,20 +1,27 @@
 """Runs are seeded, resume to the same bits, spread over processes, and never overwrite what is not theirs."""
 
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import filelock
 import pytest
-from engine import specflow
+import torch
+from engine import FIXTURES, NANO, ROOT, specflow
 from toys import arguments, assert_refused, curves, toy, train
 
+from specflow_tools.files import read_json, write_json
 from specflow_tools.training.__main__ import main
 from specflow_tools.training.loop import Loop
+from specflow_tools.training.muon import Muon32
 
 FLOW = "flow --weights scratch --size 3 2x4 --steps 6 --flow-steps 2 --optimiser muon --log-every 1 --save-every 2"
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
+LATER_OPTIONS = {"compile", "max_band_tokens", "unsolvable_cells"}
 
 
 @pytest.fixture(scope="module")
@@ -106,3 +113,53 @@ def test_what_is_not_a_model_is_refused(tmp_path, capsys):
     assert_refused(capsys, FLOW, tmp_path, tmp_path / "out", "specflow.json")
     (tmp_path / "specflow.json").write_text('{"version": 2}')
     assert_refused(capsys, FLOW, tmp_path, tmp_path / "out", "version", "transformer: Field required")
+
+
+def test_a_run_that_was_stored_before_an_option_existed_resumes(model, tmp_path, capsys):
+    out = tmp_path / "out"
+    train(FLOW, model, out)
+    whole = (out / WEIGHTS).read_bytes()
+    (out / "specflow.json").unlink()
+    stored = read_json(out / "training/settings.json")
+    write_json(out / "training/settings.json", {name: stored[name] for name in stored.keys() - LATER_OPTIONS})
+    assert_refused(capsys, f"{FLOW} --max-band-tokens 9", model, out, "max_band_tokens was None")
+    train(FLOW, model, out)
+    assert (out / "specflow.json").exists() and (out / WEIGHTS).read_bytes() == whole
+
+
+def test_muon_in_f32_takes_pytorchs_steps():
+    torch.manual_seed(0)
+    start = torch.randn(24, 16)
+    ours, theirs = (torch.nn.Parameter(start.clone()) for _ in range(2))
+    optimisers = [
+        kind([weight], adjust_lr_fn="match_rms_adamw") for kind, weight in [(Muon32, ours), (torch.optim.Muon, theirs)]
+    ]
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn_like(start)
+        for optimiser in optimisers:
+            optimiser.step()
+    # PyTorch's rounds to bf16.
+    assert torch.dist(ours, theirs) < 0.03 * torch.dist(start, theirs)
+
+
+def test_a_model_trained_on_other_pictures_takes_them(tmp_path):
+    picture = str(FIXTURES / "pictures/aligned.png")
+    row = {"before": picture, "query": "Is it day?", "thought": "ANSWER: no"}
+    (tmp_path / "hops.jsonl").write_text(json.dumps(row))
+    model, line = toy(tmp_path / "toy", "controller"), "controller --weights scratch --learning-rate 3e-3"
+    train(f"{line} --data {tmp_path} --epochs 30", model, tmp_path / "out")
+    assert specflow("solve", picture, "--prompt", row["query"], "--model", tmp_path / "out", "--json")["answer"] == "no"
+    train(f"{line} --size 3 --steps 1", model, tmp_path / "levels")
+    assert read_json(tmp_path / "levels/specflow.json")["pictures"] == "tiles"
+
+
+def test_an_installed_copy_finds_the_built_in_models(tmp_path):
+    for folder in ("tools", "models"):
+        shutil.copytree(ROOT / folder, tmp_path / "source" / folder, ignore=shutil.ignore_patterns(".*", "build"))
+    build = "from setuptools.build_meta import build_wheel; build_wheel('../..')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path / "source/tools", check=True)
+    shutil.rmtree(tmp_path / "source")
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), installed := tmp_path / "site/packages", "zip")
+    find = "from specflow_tools.training.model_folder import ModelFolder as M; M('qwen'); print(M('nano').path)"
+    nano = Path(subprocess.check_output([sys.executable, "-c", find], cwd=installed, text=True).strip())
+    assert nano.is_relative_to(installed) and (nano / WEIGHTS).read_bytes() == (NANO / WEIGHTS).read_bytes()
