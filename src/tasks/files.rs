@@ -9,7 +9,7 @@ use image::RgbImage;
 use walkdir::WalkDir;
 
 use super::level::Level;
-use super::{recognise, text};
+use super::{NoLevel, text};
 use crate::picture;
 
 /// The largest file of levels, text or picture.
@@ -149,7 +149,8 @@ fn load(path: &Path) -> Result<Vec<(usize, Level)>, Refusal> {
         let picture =
             check_size(&bytes).and_then(|()| picture::decode(&bytes)).map_err(|error| refuse(error, false))?;
         let level = Level::from_picture(&picture);
-        return Ok(vec![(1, level.map_err(|error| refuse(error, !recognise::resembles_tiles(&picture)))?)]);
+        let is_foreign = level.as_ref().is_err_and(|error| error.is::<NoLevel>());
+        return Ok(vec![(1, level.map_err(|error| refuse(error, is_foreign))?)]);
     }
     let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
     check_size(&bytes).and_then(|()| text::parse(&text)).map_err(|error| refuse(error, !text::resembles_level(&text)))

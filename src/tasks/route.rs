@@ -1,22 +1,32 @@
-//! A plan from a red line drawn on a level's picture. Only the line decides a move, so a wrong line is a wrong plan.
+//! Routes as red lines on a level's picture. Only the line decides a move, so a wrong line is a wrong plan.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use image::RgbImage;
+use image::imageops::{self, FilterType};
+use image::{Rgb, RgbImage};
+use itertools::{Itertools, iproduct};
 
+use super::grid::{Grid, Span, around, mean, median, middle, part};
 use super::level::{Direction, Kind, Level, Task};
 use super::rules::Action;
-use super::tiles::{STRIP, TILE};
+use super::tiles::AGENT;
 
 /// How much redder than the background a line must be. Ours is 205 redder, and a table blurs about 30 into a strip.
 const LEAST_REDNESS: f32 = 55.0;
+/// A picture with smaller cells is enlarged before a route is drawn on it.
+const LEAST_DRAWN_PITCH: f32 = 12.0;
 
 impl Level {
     /// Follows a red line from the start. `picture` is [`Level::draw`]'s at any size, with the line on top.
-    /// A room's plan also has `pick` where the line is first beside the printer, and `drop toggle` at its end.
     pub fn read_route(&self, picture: &RgbImage) -> Vec<String> {
-        let steps = Ink::new(picture, self.rows(), self.cols()).map_or_else(Vec::new, |ink| ink.follow(self.start));
+        self.read_route_on(picture, Grid::of_tiles(self))
+    }
+
+    /// Likewise for any picture of the level, whose cells lie on `grid`.
+    /// A room's plan also has `pick` where the line is first beside the printer, and `drop toggle` at its end.
+    pub fn read_route_on(&self, picture: &RgbImage, grid: Grid) -> Vec<String> {
+        let steps = Ink::new(picture, grid).map_or_else(Vec::new, |ink| ink.follow(self.start));
         let mut actions: Vec<Action> = steps.iter().map(|step| Action::Move(step.direction)).collect();
         if self.task() == Task::Room && !steps.is_empty() {
             let mut places = std::iter::once(self.start).chain(steps.iter().map(|step| step.to));
@@ -27,6 +37,27 @@ impl Level {
         }
         actions.into_iter().map(|action| action.word().into()).collect()
     }
+
+    /// A picture of the level with the plan's moves on it, as far as they keep the rules.
+    pub fn draw_route_on(&self, picture: &RgbImage, grid: Grid, plan: &[String]) -> RgbImage {
+        let pitch = |picture| in_pixels(grid, picture).x.pitch.min(in_pixels(grid, picture).y.pitch);
+        let factor = (LEAST_DRAWN_PITCH / pitch(picture)).ceil() as u32;
+        let mut drawn =
+            imageops::resize(picture, picture.width() * factor, picture.height() * factor, FilterType::Nearest);
+        let (grid, width) = (in_pixels(grid, &drawn), pitch(picture) * factor as f32 / 5.0);
+        let places = std::iter::once(self.start).chain(self.replay(plan).steps.into_iter().map(|step| step.1.place));
+        for (from, to) in places.tuple_windows() {
+            let [first, last] = [from.min(to), from.max(to)].map(|place| grid.interior(place));
+            let stroke =
+                [0, 1].map(|axis| around(middle(&first[axis]), width).start..around(middle(&last[axis]), width).end);
+            points(&stroke, &drawn).for_each(|point| drawn[point] = Rgb(AGENT));
+        }
+        drawn
+    }
+}
+
+fn in_pixels(grid: Grid, picture: &RgbImage) -> Grid {
+    grid.scaled([picture.width() as f32, picture.height() as f32])
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +67,7 @@ struct Step {
     strip: Strip,
 }
 
-/// What lies between two cells' interiors. No tile is coloured there, so neither the agent nor a goal is in the way.
+/// What lies between two cells' interiors. No cell is coloured there, so neither the agent nor a goal is in the way.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Strip {
     /// The cell below it or to its right.
@@ -44,26 +75,26 @@ struct Strip {
     is_above: bool,
 }
 
-/// The red in a picture of `rows` x `cols` tiles.
+/// The red in a picture of a level.
 struct Ink<'a> {
     picture: &'a RgbImage,
-    rows: usize,
-    cols: usize,
+    grid: Grid,
     /// The redness of grey in this picture, which a colour cast moves.
     background: f32,
 }
 
 impl<'a> Ink<'a> {
-    fn new(picture: &'a RgbImage, rows: usize, cols: usize) -> Option<Self> {
+    fn new(picture: &'a RgbImage, grid: Grid) -> Option<Self> {
         if picture.is_empty() {
             return None;
         }
-        let ink = Self { picture, rows, cols, background: 0.0 };
-        // A tile's top left corner is always grey, and off every route.
-        let corner = |place| ink.redness(ink.xs(place, 0..STRIP), ink.ys(place, 0..STRIP));
-        let mut corners: Vec<f32> = (0..rows * cols).map(corner).collect();
-        corners.sort_by(f32::total_cmp);
-        Some(Self { background: corners[corners.len() / 2], ..ink })
+        let ink = Self { picture, grid: in_pixels(grid, picture), background: 0.0 };
+        // The lines' crossings are off every route. A lake's are blue, so a cell's corner may be the nearer to grey.
+        let usual =
+            |area: &dyn Fn(usize) -> [Span; 2]| median((0..grid.cells()).map(|place| ink.redness(&area(place))));
+        let crossings = usual(&|place| ink.grid.corner(place))?;
+        let corners = usual(&|place| ink.grid.interior(place).map(|side| part(&side, 0.0..0.15)))?;
+        Some(Self { background: corners.clamp(crossings, crossings + LEAST_REDNESS / 2.0), ..ink })
     }
 
     fn follow(&self, start: usize) -> Vec<Step> {
@@ -71,7 +102,7 @@ impl<'a> Ink<'a> {
         loop {
             let (place, heading) = steps.last().map_or((start, None), |step| (step.to, Some(step.direction)));
             let branches = Direction::ALL.into_iter().filter_map(|direction| {
-                let to = direction.step(place, self.rows, self.cols)?;
+                let to = direction.step(place, self.grid.y.cells, self.grid.x.cells)?;
                 let strip = Strip { owner: to.max(place), is_above: direction.is_vertical() };
                 let strength = self.crossing(strip);
                 (strength > 0.0 && !crossed.contains(&strip)).then_some((Step { direction, to, strip }, strength))
@@ -86,42 +117,35 @@ impl<'a> Ink<'a> {
 
     /// How much red gets all the way over a strip, or 0. A thick line that runs along it reaches only one side.
     fn crossing(&self, Strip { owner, is_above }: Strip) -> f32 {
-        let red_at = |depth: usize| {
-            let layer = depth..depth + 1;
-            let lanes = if is_above { self.xs(owner, STRIP..TILE) } else { self.ys(owner, STRIP..TILE) };
+        let ([left, top], [xs, ys]) = (self.grid.corner(owner), self.grid.interior(owner));
+        let red_in = |half: Span| {
             // A lane is one of the picture's own pixels wide, so that a thin line is not averaged away.
-            let redness = |lane: u32| match is_above {
-                true => self.redness(lane..lane + 1, self.ys(owner, layer.clone())),
-                false => self.redness(self.xs(owner, layer.clone()), lane..lane + 1),
+            let redness = |lane: u32| {
+                let lane = lane as f32..lane as f32 + 1.0;
+                self.redness(&if is_above {
+                    [lane, part(&top, half.clone())]
+                } else {
+                    [part(&left, half.clone()), lane]
+                })
             };
-            mean(lanes.map(|lane| (redness(lane) - LEAST_REDNESS).max(0.0)))
+            let lanes = if is_above { pixels(&xs, self.picture.width()) } else { pixels(&ys, self.picture.height()) };
+            mean(lanes.map(|lane| (redness(lane) - LEAST_REDNESS).max(0.0))).unwrap_or(0.0)
         };
-        (0..STRIP).map(red_at).fold(f32::INFINITY, f32::min)
+        red_in(0.0..0.5).min(red_in(0.5..1.0))
     }
 
-    fn redness(&self, xs: Range<u32>, ys: Range<u32>) -> f32 {
-        let pixels = ys.flat_map(|y| xs.clone().map(move |x| self.picture[(x, y)].0.map(f32::from)));
-        mean(pixels.map(|[red, green, blue]| red - green.max(blue))) - self.background
-    }
-
-    fn xs(&self, place: usize, in_tile: Range<usize>) -> Range<u32> {
-        scale(in_tile, place % self.cols, self.cols, self.picture.width())
-    }
-
-    fn ys(&self, place: usize, in_tile: Range<usize>) -> Range<u32> {
-        scale(in_tile, place / self.cols, self.rows, self.picture.height())
+    fn redness(&self, area: &[Span; 2]) -> f32 {
+        let colours = points(area, self.picture).map(|point| self.picture[point].0.map(f32::from));
+        mean(colours.map(|[red, green, blue]| red - green.max(blue))).unwrap_or(0.0) - self.background
     }
 }
 
-/// The picture's pixels, at least one, for some of a tile's pixels along one side.
-fn scale(in_tile: Range<usize>, cell: usize, cells: usize, pixels: u32) -> Range<u32> {
-    let position = |offset| (cell * TILE + offset) as f64 * f64::from(pixels) / (cells * TILE) as f64;
-    let (start, end) = (position(in_tile.start), position(in_tile.end));
-    let middle = start.midpoint(end) as u32;
-    middle.min(start.round() as u32)..(middle + 1).max(end.round() as u32)
+fn points([xs, ys]: &[Span; 2], picture: &RgbImage) -> impl Iterator<Item = (u32, u32)> + use<> {
+    iproduct!(pixels(xs, picture.width()), pixels(ys, picture.height()))
 }
 
-fn mean(values: impl Iterator<Item = f32>) -> f32 {
-    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
-    sum / count
+/// At least one, along a side of a picture.
+fn pixels(span: &Span, side: u32) -> Range<u32> {
+    let middle = (middle(span) as u32).min(side - 1);
+    middle.min(span.start.round() as u32)..(middle + 1).max(span.end.round() as u32).min(side)
 }

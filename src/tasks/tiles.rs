@@ -14,10 +14,10 @@ pub(super) const STRIP: usize = 2;
 /// The rows and columns of a tile that the route runs along.
 const TRAIL: std::ops::Range<usize> = 4..6;
 
-const WALL: [u8; 3] = [25, 25, 25];
-const GRID_LINE: [u8; 3] = [205, 215, 225];
-const FLOOR: [u8; 3] = [240, 240, 240];
-const AGENT: [u8; 3] = [225, 20, 20];
+pub(super) const WALL: [u8; 3] = [25, 25, 25];
+pub(super) const GRID_LINE: [u8; 3] = [205, 215, 225];
+pub(super) const FLOOR: [u8; 3] = [240, 240, 240];
+pub(super) const AGENT: [u8; 3] = [225, 20, 20];
 const AGENT_WITH_PRINTER: [u8; 3] = [255, 130, 0];
 const HOLE: [u8; 3] = [20, 50, 130];
 const GOAL: [u8; 3] = [0, 140, 40];

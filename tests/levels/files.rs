@@ -81,7 +81,7 @@ fn a_broken_picture_of_tiles_stops_a_folder() {
     let mut picture = level(LAKE).draw();
     image::imageops::replace(&mut picture, &RgbImage::new(8, 8), 16, 0);
     picture.save(folder.path().join("blotted.png")).unwrap();
-    assert_refused(read_folder(folder.path()), "blotted.png: some cells of the picture");
+    assert_refused(read_folder(folder.path()), "the cell at row 1, column 3");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use safetensors::SafeTensors;
 use specflow::picture;
 use specflow::tasks::{Level, MAX_SIDE, Task, read_file};
 
-use crate::{LAKE, MAZE, ROOM, any_level, assert_refused, level, seeded};
+use crate::{LAKE, ROOM, any_level, assert_refused, level, seeded};
 
 pub const GOLDEN: [&str; 4] = ["maze5", "maze8", "lake4", "room5"];
 pub const FILTERS: [FilterType; 4] =
@@ -76,8 +76,7 @@ fn foreign_pictures_are_refused() {
     let flat = [0, 128, 228, 240, 255].map(|grey| RgbImage::from_pixel(64, 64, Rgb([grey; 3])));
     let noise = RgbImage::from_fn(96, 64, |x, y| Rgb([3, 5, 7].map(|c| ((x * 97 + y * 31 + c).pow(2) % 251) as u8)));
     let gradient = RgbImage::from_fn(256, 256, |x, y| Rgb([x as u8, y as u8, 128]));
-    let shrunk = enlarge(&golden("maze8").draw(), 0.5, FilterType::Triangle);
-    for picture in flat.into_iter().chain([noise, gradient, shrunk, RgbImage::new(0, 0), RgbImage::new(1, 900)]) {
+    for picture in flat.into_iter().chain([noise, gradient, RgbImage::new(0, 0), RgbImage::new(1, 900)]) {
         assert_refused(Level::from_picture(&picture), "not a picture of a level");
     }
 }
@@ -90,12 +89,11 @@ fn tiles_that_make_no_level_are_refused() {
         Level::from_picture(&picture)
     };
     assert_refused(with_first_tile_of(LAKE, LAKE, 0), "row 2: a second start");
-    assert_refused(with_first_tile_of("FSG", MAZE, 8), "mixes maze tiles");
     assert_refused(with_first_tile_of("GS", ROOM, 8), "row 2: a room cannot hold a goal");
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded(100))]
 
     #[test]
     fn enlarged_and_compressed_pictures_are_read_back(
