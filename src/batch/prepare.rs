@@ -50,12 +50,12 @@ impl Preparer {
         fields.finish()?;
         let (prompt, manifest, platform) =
             (prompt.as_deref(), &self.deployment.model.manifest, self.deployment.platform);
-        let problem = match (level, image) {
-            (Some(text), None) => Problem::level(one_level(&text).context("bad level")?, prompt, manifest, &overrides),
-            (None, Some(name)) => {
-                Problem::picture(picture::open(self.folders.pictures.join(name))?, prompt, manifest, &overrides)
-            }
-            _ => bail!("a row needs either a level or an image"),
+        let level = level.map(|text| one_level(&text).context("bad level")).transpose()?;
+        let problem = match (level, image.map(|name| picture::open(self.folders.pictures.join(name))).transpose()?) {
+            (Some(level), None) => Problem::level(level, prompt, manifest, &overrides),
+            (None, Some(picture)) => Problem::picture(picture, prompt, manifest, &overrides),
+            (Some(level), Some(picture)) => Problem::known_picture(level, picture, prompt, manifest, &overrides),
+            (None, None) => bail!("a row needs a level or an image"),
         }?;
         let work = Work::Episode(problem.request());
         let finish = move |output, _: &[WrittenToken]| {

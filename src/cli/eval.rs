@@ -3,15 +3,15 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use specflow::engine::Model;
-use specflow::evaluation::benchmark::{Benchmark, Source, question_settings};
-use specflow::evaluation::{Levels, Progress, Runner};
+use specflow::evaluation::benchmark::{BenchmarkFlags, Source, question_settings};
+use specflow::evaluation::{FailedLevels, Levels, Progress, Runner};
 use specflow::solver::Overrides;
 use specflow::tasks::{Family, Size, Task};
 
@@ -31,7 +31,7 @@ pub struct Arguments {
     #[arg(long, default_value = "8")]
     size: Size,
     /// The share of generated mazes and lakes that have no solution
-    #[arg(long, value_name = "SHARE", default_value_t = 0.0)]
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, conflicts_with_all = ["benchmark", "data", "images", "limit"])]
     unsolvable: f64,
     /// Ask for each level's solution in these words
     #[arg(long)]
@@ -39,18 +39,11 @@ pub struct Arguments {
     /// How many levels to generate
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     count: u32,
-    /// Answer the questions of this benchmark
-    #[arg(long, ignore_case = true, requires = "data", conflicts_with_all = LEVEL_FLAGS)]
-    benchmark: Option<Benchmark>,
-    /// The benchmark's folder as it was downloaded, or its file of rows
-    #[arg(long, value_name = "PATH", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
-    data: Option<PathBuf>,
-    /// The benchmark's pictures if they lie elsewhere, such as the folder with COCO's train2017 and val2017
-    #[arg(long, value_name = "DIR", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
-    images: Option<PathBuf>,
-    /// Take only this many of the benchmark's rows, from the first
-    #[arg(long, requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
-    limit: Option<NonZeroUsize>,
+    /// Keep each level that the model gets wrong in DIR/levels, and its film strip in DIR/film-strips
+    #[arg(long, value_name = "DIR", conflicts_with = "benchmark")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    benchmark: BenchmarkFlags,
     /// The most pixels of a picture that the controller sees, with hops or without [default: the model's view_area]
     #[arg(long, value_name = "PIXELS", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
     view_area: Option<NonZeroU32>,
@@ -73,8 +66,8 @@ pub fn one_at_a_time(max_num_seqs: clap::Arg) -> clap::Arg {
 
 /// Whether every item was read, and ran without an error.
 pub fn run(arguments: &Arguments) -> Result<bool> {
-    match arguments.benchmark.zip(arguments.data.clone()) {
-        Some((benchmark, data)) => arguments.run_benchmark(benchmark, data),
+    match arguments.benchmark.source(arguments.overrides.flow.seed) {
+        Some(source) => arguments.run_benchmark(&source),
         None => arguments.run_levels(),
     }
 }
@@ -82,7 +75,7 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
 impl Arguments {
     fn run_levels(&self) -> Result<bool> {
         let mut levels = match &self.levels {
-            Some(path) => Levels::read(path)?,
+            Some(path) => Levels::read(path, self.overrides.ends)?,
             None => {
                 let task = self.task.context("give a folder of levels, --task to generate them, or --benchmark")?;
                 let family = Family { unsolvable: self.unsolvable, ..Family::new(task, self.size) };
@@ -92,6 +85,7 @@ impl Arguments {
         levels.prompt.clone_from(&self.prompt);
         let model = self.model.open(self.overrides.mode)?;
         self.overrides.apply(model.manifest.settings())?;
+        levels.failed = self.out.as_deref().map(FailedLevels::new).transpose()?;
         let (runner, count) = (self.start(&model)?, levels.count());
         let summary = levels.evaluate(&runner, &self.overrides, &Bar::new(count, "solved")?)?;
         let (ran, unread) = (self.report(&summary, summary.count, summary.error_messages())?, &summary.left_out.unread);
@@ -104,12 +98,10 @@ impl Arguments {
         Ok(ran && unread.is_empty())
     }
 
-    fn run_benchmark(&self, benchmark: Benchmark, data: PathBuf) -> Result<bool> {
+    fn run_benchmark(&self, source: &Source) -> Result<bool> {
         let mut model = self.model.open(self.overrides.mode)?;
         model.manifest.view_area = self.view_area.map(NonZeroU32::get).or(model.manifest.view_area);
         question_settings(&model, &self.overrides)?;
-        let (images, limit) = (self.images.clone(), self.limit.map(NonZeroUsize::get));
-        let source = Source { benchmark, data, images, limit, seed: self.overrides.flow.seed };
         let count = source.check()?;
         let results = source.evaluate(&self.start(&model)?, &self.overrides, &Bar::new(count, "right")?)?;
         self.report(&results, count, results.error_messages())

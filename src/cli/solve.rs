@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use indicatif::HumanBytes;
 use specflow::engine::{FinishReason, Request};
-use specflow::solver::{Overrides, Problem, Report, first_artifact, prepare_folder, write_artifacts};
+use specflow::solver::{
+    Overrides, Problem, Report, View, first_artifact, prepare_folder, write_artifacts, write_route,
+};
 
 use super::model::{DeviceArguments, ModelArguments};
 use super::{Overwrite, print, print_json, print_piece_or_exit, printable, warn};
@@ -20,9 +22,12 @@ pub struct Arguments {
     /// What to ask about a picture, or in which words to ask for the solution of a level
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// Write each hop's picture, a film strip, an animation and workspaces.safetensors into this folder
+    /// Write each hop's picture, a film strip, an animation, workspaces.safetensors and the route on your picture into this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Also write the workspace after each Euler step, as steps.png and steps.gif
+    #[arg(long, requires = "out")]
+    each_step: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -37,7 +42,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<bool> {
-    let Arguments { file, prompt, out, json, overwrite, model, overrides, device } = arguments;
+    let Arguments { file, prompt, out, each_step, json, overwrite, model, overrides, device } = arguments;
     let model = model.open(overrides.mode)?;
     let problem = Problem::read(file, prompt.as_deref(), &model.manifest, overrides)?;
     overwrite.check(out.as_deref().and_then(first_artifact))?;
@@ -46,7 +51,8 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
     warn(&problem.warnings);
 
     let (mut hops, mut printed) = (0.., Ok(()));
-    let outcome = engine.run(Request { record: out.is_some(), ..problem.request() }, |thought| {
+    let request = Request { record: out.is_some(), record_steps: *each_step, ..problem.request() };
+    let outcome = engine.run(request, |thought| {
         let line = format!("{:>3}  {}", hops.next().unwrap_or(0), printable(thought).replace('\n', "\n     "));
         match (json, out) {
             (false, None) => print_piece_or_exit(line + "\n", READER_LEFT),
@@ -59,6 +65,7 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
     if *json { print_json(&report) } else { print_result(&problem, &report) }?;
     if let Some(out) = out {
         write_artifacts(out, &outcome)?;
+        write_route(out, &problem, &report.plan)?;
     }
     Ok(report.succeeded())
 }
@@ -66,6 +73,10 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
 fn print_result(problem: &Problem, report: &Report) -> Result<()> {
     if let Some(level) = &problem.level {
         print(format_args!("\n{}\n", level.with_route(&report.plan).trim_end()))?;
+    }
+    if let Some(reading) = &report.reading {
+        let seen = if reading.model_saw == View::Tiles { "its own tiles of it" } else { "the picture itself" };
+        print(format_args!("level: code read it from the picture, and the model saw {seen}"))?;
     }
     if !report.plan.is_empty() {
         print(format_args!("plan: {}", report.plan.join(" ")))?;

@@ -23,7 +23,7 @@ pub struct Arguments {
     service: ServiceArguments,
 }
 
-/// Whether every level ran without an error.
+/// Whether every item was read, and ran without an error.
 pub fn run(arguments: &Arguments) -> Result<bool> {
     let plan = Plan::new(&arguments.axes)?;
     arguments.overwrite.check(Sweep::first_file(&arguments.out))?;
@@ -32,5 +32,5 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
     let sweep =
         plan.run(arguments.service.choose()?, command, &arguments.out, &Bar::new(plan.episodes(), "solved")?)?;
     print_piece(sweep.table())?;
-    Ok(sweep.rows.iter().all(|row| row.summary.errors == 0))
+    Ok(sweep.rows.iter().all(|row| row.measured.error_messages().is_empty() && row.measured.unread().is_empty()))
 }

@@ -187,7 +187,7 @@ fn claim(folder: &Path) -> Result<File> {
 
 /// A level that went unread would be missing from the data, or not be excluded from it.
 fn read_levels(path: &Path) -> Result<Vec<Level>> {
-    let tasks::Folder { levels, unread, .. } = tasks::read_some(path)?;
+    let tasks::Folder { levels, unread, .. } = tasks::read_some(path, tasks::Ends::default())?;
     if let Some(first) = unread.first() {
         let (path, count) = (path.display(), unread.len());
         bail!("{path} has files that are not read as levels ({count}), such as {first}: name only those that are");

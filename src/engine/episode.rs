@@ -11,7 +11,7 @@ use super::draft::{Assignment, Draft};
 use super::intake::Intake;
 use super::job::Next;
 use super::sizing::fit;
-use super::{Condition, Cost, FinishReason, Hop, Mode, Outcome, Recording, Request, Settings, Thought};
+use super::{Condition, Cost, FinishReason, Hop, Mode, Outcome, Recording, Request, Settings, StepRecording, Thought};
 use crate::models::chat_template::Part;
 use crate::models::latent::Latent;
 use crate::models::prompt::Picture;
@@ -29,6 +29,8 @@ pub(super) struct Episode {
     choices: Vec<String>,
     forced_thoughts: Vec<String>,
     record: bool,
+    /// If they are to be recorded.
+    steps: Option<Vec<StepRecording>>,
     view_area: Option<u32>,
     /// The pictures of the controller's prompt, oldest first.
     views: Vec<Picture>,
@@ -47,7 +49,7 @@ pub(super) struct Episode {
 impl Episode {
     /// `picture` is the request's as a workspace. The controller sees at most `view_area` pixels of it.
     pub fn new(request: Request, picture: Arc<RgbImage>, view_area: Option<u32>) -> Self {
-        let Request { query, settings, choices, record, forced_thoughts, .. } = request;
+        let Request { query, settings, choices, record, record_steps, forced_thoughts, .. } = request;
         Self {
             views: Vec::new(),
             settings,
@@ -55,6 +57,7 @@ impl Episode {
             choices,
             forced_thoughts,
             record,
+            steps: record_steps.then(Vec::new),
             view_area,
             picture,
             latent: None,
@@ -179,6 +182,16 @@ impl Episode {
         Brief { text, pictures: std::slice::from_ref(&self.picture), detail: self.thought.detail, size: None }
     }
 
+    pub fn records_steps(&self) -> bool {
+        self.steps.is_some()
+    }
+
+    pub fn record_step(&mut self, band: usize, picture: &RgbImage) {
+        if let Some(steps) = &mut self.steps {
+            steps.push(StepRecording { hop: self.hops.len().saturating_sub(1), band, picture: picture.clone() });
+        }
+    }
+
     /// Takes the redrawn workspace.
     pub fn see(&mut self, latent: Latent, picture: RgbImage, intake: &Intake) -> Result<Next> {
         let change = picture.iter().zip(self.picture.iter()).fold(0, |most, (new, old)| new.abs_diff(*old).max(most));
@@ -198,6 +211,7 @@ impl Episode {
         let answer = self.thought.answer.filter(|answer| choices.is_empty() || choices.contains(answer));
         Outcome {
             hops,
+            steps: self.steps.unwrap_or_default(),
             plan,
             answer,
             finish_reason: self.finish_reason.unwrap_or(FinishReason::ContextFull),

@@ -32,7 +32,7 @@ pub(super) enum Phase {
     /// Its conditions are ready for the text encoder.
     Encode,
     Step,
-    /// Its workspace is drawn, and is to be read back.
+    /// Its workspace is to be read back.
     View,
     Finished,
 }
@@ -54,6 +54,8 @@ impl Phase {
 pub(super) enum Next {
     Write,
     Draw,
+    /// The drawing goes on.
+    Step,
     End,
 }
 
@@ -171,6 +173,7 @@ impl Job {
         match next {
             Next::Write => self.phase = Phase::Compose,
             Next::Draw => self.phase = Phase::Commission,
+            Next::Step => self.phase = Phase::Step,
             Next::End => self.end(Ok(Product::Episode)),
         }
     }
@@ -243,22 +246,29 @@ impl Job {
 
     pub fn follow_step(&mut self) {
         self.events.push(Event::Step);
-        if self.canvas.as_ref().is_some_and(Canvas::is_drawn) {
+        if self.canvas.as_ref().is_some_and(Canvas::is_drawn)
+            || self.episode.as_ref().is_some_and(Episode::records_steps)
+        {
             self.phase = Phase::View;
         }
     }
 
-    /// After a hop's last step.
+    /// After a hop's last step, or a step that is recorded.
     pub fn follow_canvases(jobs: &mut [&mut Self], drawn: Vec<Drawn>, intake: &Intake) {
-        let episodes: Vec<_> = jobs.iter_mut().map(|job| job.episode.as_mut()).collect();
-        let follow = |(episode, drawn): (Option<&mut Episode>, Drawn)| {
+        let parts: Vec<_> = (jobs.iter_mut())
+            .map(|job| (job.episode.as_mut(), job.canvas.as_ref().map(|canvas| (canvas.band, canvas.is_drawn()))))
+            .collect();
+        let follow = |episode: Option<&mut Episode>, progress: Option<(usize, bool)>, drawn: Drawn| {
             let (latent, picture) = drawn?;
-            match episode {
-                Some(episode) => episode.see(latent, picture, intake).map(Either::Left),
-                None => Ok(Either::Right(Product::Picture(latent, picture))),
-            }
+            let Some((episode, (band, is_drawn))) = episode.zip(progress) else {
+                return Ok(Either::Right(Product::Picture(latent, picture)));
+            };
+            episode.record_step(band, &picture);
+            if is_drawn { episode.see(latent, picture, intake) } else { Ok(Next::Step) }.map(Either::Left)
         };
-        let sequels: Vec<_> = episodes.into_par_iter().zip(drawn).map(follow).collect();
+        let sequels: Vec<_> = (parts.into_par_iter().zip(drawn))
+            .map(|((episode, progress), drawn)| follow(episode, progress, drawn))
+            .collect();
         for (job, sequel) in jobs.iter_mut().zip(sequels) {
             match sequel {
                 Ok(Either::Left(next)) => job.proceed(next),

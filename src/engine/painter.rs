@@ -48,13 +48,15 @@ pub(super) struct Canvas {
     conditions: [Option<Encoded>; 2],
     /// Those of this hop that are still to run.
     steps: Vec<Step>,
+    /// The side of the last step's active corner.
+    pub band: usize,
     random: ChaCha8Rng,
 }
 
 impl Canvas {
     pub fn new(sketch: Sketch) -> Self {
         let random = ChaCha8Rng::seed_from_u64(sketch.settings.seed);
-        Self { sketch, workspaces: Vec::new(), conditions: [None, None], steps: Vec::new(), random }
+        Self { sketch, workspaces: Vec::new(), conditions: [None, None], steps: Vec::new(), band: 0, random }
     }
 
     pub fn is_drawn(&self) -> bool {
@@ -216,7 +218,7 @@ impl Painter {
         let drawings = canvases.iter().map(|canvas| canvas.drawing());
         let flops = self.sampler.step(&drawings.collect::<Option<Vec<_>>>().context("a canvas was not prepared")?)?;
         for canvas in &mut canvases[..flops.len()] {
-            canvas.steps.remove(0);
+            canvas.band = canvas.steps.remove(0).side;
             if canvas.steps.is_empty() {
                 canvas.workspaces.truncate(1);
             }

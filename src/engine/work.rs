@@ -101,6 +101,8 @@ pub struct Request {
     pub watch: Watch,
     /// Whether each hop keeps a [`Recording`].
     pub record: bool,
+    /// Whether the workspace is read back after every Euler step, which is slow.
+    pub record_steps: bool,
     /// Thoughts to feed the controller in place of its own, for comparing runs on the same thoughts.
     pub forced_thoughts: Vec<String>,
     /// Likewise, noise for the first hops of a model that starts from it.
@@ -118,6 +120,7 @@ impl Request {
             choices,
             watch: Watch::Nothing,
             record: false,
+            record_steps: false,
             forced_thoughts,
             forced_noise,
         }
@@ -163,8 +166,20 @@ pub struct Hop {
     pub recording: Option<Recording>,
 }
 
+/// The workspace after one Euler step.
+#[derive(Clone)]
+pub struct StepRecording {
+    /// The thought that asked for the drawing.
+    pub hop: usize,
+    /// The side of the active corner.
+    pub band: usize,
+    pub picture: RgbImage,
+}
+
 pub struct Outcome {
     pub hops: Vec<Hop>,
+    /// Empty unless the request asked for them.
+    pub steps: Vec<StepRecording>,
     pub plan: Vec<String>,
     pub answer: Option<String>,
     pub finish_reason: FinishReason,

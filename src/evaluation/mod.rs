@@ -2,6 +2,7 @@
 
 pub mod benchmark;
 mod costs;
+mod failed;
 mod levels;
 mod proportion;
 mod runner;
@@ -11,6 +12,7 @@ pub mod sweep;
 use std::fmt;
 
 pub use costs::{Costs, HopKvBytes, Pace};
+pub use failed::FailedLevels;
 pub use levels::Levels;
 pub use proportion::Proportion;
 pub use runner::{Run, Runner};

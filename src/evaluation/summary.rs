@@ -12,6 +12,8 @@ use crate::engine::FinishReason;
 
 /// All that a summary needs of one episode.
 pub(super) struct Attempt {
+    pub read_by_code: bool,
+    pub saw_picture: bool,
     pub solved: bool,
     pub has_solution: bool,
     pub says_no_path: bool,
@@ -51,6 +53,9 @@ pub struct Summary {
     /// Levels without a solution, and those of them that were answered with "no path".
     pub unsolvable: usize,
     pub no_path: usize,
+    /// Levels that code read from a picture, and those whose own picture the model saw in place of tiles.
+    pub pictures_read: usize,
+    pub pictures_seen: usize,
     pub success_rate: f64,
     /// Wilson's, at 95%.
     pub success_interval: [f64; 2],
@@ -78,6 +83,15 @@ impl fmt::Display for Summary {
         if self.unsolvable > 0 {
             write_measure(out, "says no path", Proportion::new(self.no_path, self.unsolvable))?;
         }
+        if self.pictures_read + self.pictures_seen > 0 {
+            let Self { pictures_read: read, pictures_seen: seen, count, .. } = self;
+            let tiles = count - self.errors - seen;
+            write_measure(
+                out,
+                "pictures",
+                format_args!("code read {read}; the model saw {seen}, and tiles for {tiles}"),
+            )?;
+        }
         write_measure(out, "prefix credit", format_args!("{:.1}%", 100.0 * self.prefix_credit))?;
         self.costs.iter().try_for_each(|costs| costs.fmt(out))?;
         self.pace.fmt(out)?;
@@ -94,6 +108,8 @@ pub(super) struct Tally {
     count: usize,
     unsolvable: usize,
     no_path: usize,
+    pictures_read: usize,
+    pictures_seen: usize,
     prefix_credit: f64,
     costs: CostTally,
     failures: Vec<Failure>,
@@ -103,7 +119,19 @@ impl Tally {
     pub fn add(&mut self, level: String, attempt: Result<Attempt>) {
         self.count += 1;
         match attempt {
-            Ok(Attempt { solved, has_solution, says_no_path, prefix_credit, verdict, finish_reason, usage }) => {
+            Ok(Attempt {
+                read_by_code,
+                saw_picture,
+                solved,
+                has_solution,
+                says_no_path,
+                prefix_credit,
+                verdict,
+                finish_reason,
+                usage,
+            }) => {
+                self.pictures_read += usize::from(read_by_code);
+                self.pictures_seen += usize::from(saw_picture);
                 self.unsolvable += usize::from(!has_solution);
                 self.no_path += usize::from(!has_solution && says_no_path);
                 self.prefix_credit += prefix_credit;
@@ -120,7 +148,7 @@ impl Tally {
     }
 
     pub fn finish(self, pace: Pace, warnings: BTreeSet<String>, left_out: LeftOut) -> Summary {
-        let Self { count, unsolvable, no_path, prefix_credit, costs, failures } = self;
+        let Self { count, unsolvable, no_path, pictures_read, pictures_seen, prefix_credit, costs, failures } = self;
         let success = Proportion::new(count - failures.len(), count);
         Summary {
             solved: success.correct,
@@ -128,6 +156,8 @@ impl Tally {
             errors: failures.iter().filter(|failure| failure.error.is_some()).count(),
             unsolvable,
             no_path,
+            pictures_read,
+            pictures_seen,
             success_rate: success.accuracy,
             success_interval: success.interval,
             prefix_credit: prefix_credit / count as f64,

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::engine::{Condition, FlowSettings, Mode, Settings};
 use crate::flow::{Schedule, Spectral};
+use crate::tasks::Ends;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
 #[command(next_help_heading = "Flow (defaults come from the model)")]
@@ -89,6 +90,9 @@ pub struct Overrides {
     /// The prompt is a question about the level, which is then not solved or judged
     #[arg(long)]
     pub question: bool,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub ends: Ends,
     #[command(flatten)]
     #[serde(flatten)]
     pub flow: FlowOverrides,

@@ -6,9 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use image::RgbImage;
 use image::imageops::{self, FilterType};
 
-use super::Overrides;
+use super::depiction::Depiction;
+use super::{Overrides, Provenance, View};
 use crate::engine::{Manifest, Mode, Pictures, Request, Settings};
-use crate::tasks::{self, Content, Level};
+use crate::tasks::{self, Content, Ends, Grid, Level, NoLevel, Reading};
 
 /// A picture and a query for one model. If it is a level, the plan can be judged.
 pub struct Problem {
@@ -16,12 +17,27 @@ pub struct Problem {
     pub settings: Settings,
     /// What a reader of the result should know, such as settings that the model was not trained for.
     pub warnings: Vec<String>,
+    pub(super) depiction: Option<Depiction>,
     picture: RgbImage,
     query: String,
 }
 
 impl Problem {
     pub fn level(level: Level, prompt: Option<&str>, manifest: &Manifest, overrides: &Overrides) -> Result<Self> {
+        ensure!(overrides.ends == Ends::default(), "a start or a goal can be named only for a picture of a level");
+        Self::pose(level, None, prompt, manifest, overrides)
+    }
+
+    /// The model sees the user's `own_picture` of the level, or else its tiles.
+    fn pose(
+        level: Level,
+        own_picture: Option<RgbImage>,
+        prompt: Option<&str>,
+        manifest: &Manifest,
+        overrides: &Overrides,
+    ) -> Result<Self> {
+        let is_tiles = own_picture.is_none();
+        let picture = own_picture.unwrap_or_else(|| draw(&level, manifest.workspace_area));
         if overrides.question {
             let question = prompt.context("a question about a level needs a prompt")?;
             let example = level.task().query();
@@ -29,7 +45,7 @@ impl Problem {
                 manifest.pictures == Pictures::Any,
                 "this model answers no questions; it only solves levels, as in {example:?}"
             );
-            return Self::question(draw(&level, manifest.workspace_area), question, manifest, overrides);
+            return Self::question(picture, question, manifest, overrides);
         }
         // The longest route takes a hop for every six cells to find and a hop for every four to draw.
         let settings =
@@ -45,6 +61,8 @@ impl Problem {
             own_query,
         ) {
             (Some(prompt), None) => prompt.into(),
+            // A LoRA that was trained on the user's kind of picture needs its own words alone.
+            (Some(prompt), _) if !is_tiles && settings.mode == Mode::Image => prompt.into(),
             // The model's own query has the rules and the thought protocol, so it stays.
             (Some(prompt), Some(own)) if manifest.pictures == Pictures::Any => format!("{prompt}\n{own}"),
             (Some(prompt), Some(_)) if manifest.takes_reworded_queries() => prompt.into(),
@@ -52,24 +70,82 @@ impl Problem {
                 warnings.push(format!("the model knows one query for this task, and was asked that: {own:?}"));
                 own.into()
             }
+            (None, Some(own)) if !is_tiles => {
+                warnings.push("the model's query describes its tiles: say in a prompt what this picture shows".into());
+                own.into()
+            }
             (None, own) => own.unwrap_or(level.task().query()).into(),
         };
-        Ok(Self { picture: draw(&level, manifest.workspace_area), level: Some(level), settings, warnings, query })
+        Ok(Self { picture, level: Some(level), depiction: None, settings, warnings, query })
     }
 
-    /// A picture of a level's tiles is read back into that level.
+    /// A picture of a level is read, so that the plan can be judged.
     pub fn picture(
         picture: RgbImage,
         prompt: Option<&str>,
         manifest: &Manifest,
         overrides: &Overrides,
     ) -> Result<Self> {
-        match (Level::from_picture(&picture), manifest.pictures, prompt) {
-            (Ok(level), ..) => Self::level(level, prompt, manifest, overrides),
-            (Err(_), Pictures::Any, Some(question)) => Self::question(picture, question, manifest, overrides),
+        match (Reading::of(&picture, overrides.ends), manifest.pictures, prompt) {
+            (Ok(reading), ..) => {
+                Self::depict(reading.level.clone(), picture, Some(reading), prompt, manifest, overrides)
+            }
+            (Err(error), ..) if overrides.ends != Ends::default() => Err(error),
+            (Err(error), Pictures::Any, Some(question)) => {
+                let mut problem = Self::question(picture, question, manifest, overrides);
+                if !error.is::<NoLevel>() && !overrides.question {
+                    let doubt = format!("the prompt is taken as a question, since no level was read: {error}");
+                    problem = problem.with_context(|| doubt.clone());
+                    problem.iter_mut().for_each(|problem| problem.warnings.push(doubt.clone()));
+                }
+                problem
+            }
+            (Err(error), ..) if !error.is::<NoLevel>() => Err(error.context("cannot read the level in the picture")),
             (Err(error), Pictures::Any, None) => Err(error.context("a picture that is not a level needs a prompt")),
-            (Err(error), Pictures::Tiles, _) => Err(error.context("this model reads only pictures of its own tiles")),
+            (Err(error), Pictures::Tiles, _) => Err(error.context("this model only solves levels")),
         }
+    }
+
+    /// A picture with the level that it is known to show, as a data set has them. It need not be readable.
+    pub fn known_picture(
+        level: Level,
+        picture: RgbImage,
+        prompt: Option<&str>,
+        manifest: &Manifest,
+        overrides: &Overrides,
+    ) -> Result<Self> {
+        let reading = Reading::of(&picture, overrides.ends).ok();
+        let agrees = reading.as_ref().is_none_or(|reading| reading.level == level);
+        ensure!(agrees, "the picture shows another level than the text that comes with it");
+        Self::depict(level, picture, reading, prompt, manifest, overrides)
+    }
+
+    fn depict(
+        level: Level,
+        picture: RgbImage,
+        reading: Option<Reading>,
+        prompt: Option<&str>,
+        manifest: &Manifest,
+        overrides: &Overrides,
+    ) -> Result<Self> {
+        let is_tiles = reading.as_ref().is_some_and(|reading| reading.is_tiles);
+        let model_saw = if is_tiles || manifest.pictures == Pictures::Tiles { View::Tiles } else { View::Picture };
+        let provenance = Provenance { level: level.to_string(), read_by_code: reading.is_some(), model_saw };
+        let grid = reading.map_or_else(|| Grid::filling(&level), |reading| reading.grid);
+        let own_picture = (model_saw == View::Picture).then(|| picture.clone());
+        let mut problem = Self::pose(level, own_picture, prompt, manifest, overrides)?;
+        if !provenance.read_by_code && model_saw == View::Picture && problem.settings.mode == Mode::Image {
+            problem.warnings.push("a picture's grid was not found, so its cells are taken to fill it".into());
+        }
+        problem.depiction = problem.level.is_some().then_some(Depiction { picture, grid, provenance });
+        Ok(problem)
+    }
+
+    /// The plan that a picture of image mode shows.
+    pub(super) fn read_route(&self, drawn: &RgbImage) -> Option<Vec<String>> {
+        let level = self.level.as_ref().filter(|_| self.settings.mode == Mode::Image)?;
+        let seen = self.depiction.as_ref().filter(|depiction| depiction.provenance.model_saw == View::Picture);
+        Some(level.read_route_on(drawn, seen.map_or_else(|| Grid::of_tiles(level), |depiction| depiction.grid)))
     }
 
     fn question(picture: RgbImage, question: &str, manifest: &Manifest, overrides: &Overrides) -> Result<Self> {
@@ -77,6 +153,7 @@ impl Problem {
         ensure!(settings.mode != Mode::Image, "image mode reads a route, so it needs a level and no question");
         Ok(Self {
             level: None,
+            depiction: None,
             warnings: manifest.untrained(&settings, None),
             settings,
             picture,

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::Problem;
-use crate::engine::{Cost, FinishReason, KvBytes, Mode, Outcome, Platform, Settings};
+use super::{Problem, Provenance};
+use crate::engine::{Cost, FinishReason, KvBytes, Outcome, Platform, Settings};
 use crate::tasks::Task;
 
 #[derive(Clone, Debug, Serialize)]
@@ -13,6 +13,9 @@ pub struct Report {
     pub verdict: Option<String>,
     pub prefix_credit: Option<f64>,
     pub task: Option<Task>,
+    /// If the level came as a picture.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reading: Option<Provenance>,
     pub plan: Vec<String>,
     pub answer: Option<String>,
     pub thoughts: Vec<String>,
@@ -30,14 +33,15 @@ pub struct Report {
 
 impl Report {
     pub fn new(problem: &Problem, outcome: &Outcome, platform: Platform) -> Self {
-        let drawn = problem.level.as_ref().filter(|_| problem.settings.mode == Mode::Image);
-        let plan = drawn.map_or_else(|| outcome.plan.clone(), |level| level.read_route(&outcome.picture));
+        let drawn = problem.read_route(&outcome.picture);
+        let plan = drawn.as_ref().unwrap_or(&outcome.plan).clone();
         let verdict = problem.level.as_ref().map(|level| level.judge_with_answer(&plan, outcome.answer.as_deref()));
         Self {
             solved: verdict.as_ref().map(|verdict| verdict.solved),
             prefix_credit: verdict.as_ref().map(|verdict| verdict.prefix_credit),
             verdict: verdict.map(|verdict| verdict.reason),
             task: problem.level.as_ref().map(|level| level.task()),
+            reading: problem.depiction.as_ref().map(|depiction| depiction.provenance.clone()),
             plan,
             answer: outcome.answer.clone(),
             thoughts: outcome.hops.iter().filter(|_| drawn.is_none()).map(|hop| hop.thought.clone()).collect(),

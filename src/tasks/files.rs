@@ -1,15 +1,16 @@
 //! Levels from files and folders.
 
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use image::RgbImage;
 use walkdir::WalkDir;
 
 use super::level::Level;
-use super::{NoLevel, text};
+use super::{Ends, NoLevel, Reading, text};
 use crate::picture;
 use crate::signature::refuse_unreadable;
 
@@ -18,20 +19,26 @@ pub const MAX_FILE_BYTES: usize = 32 << 20;
 
 /// Files with these stems may quote a level without being one.
 const DOCUMENTS: [&str; 4] = ["readme", "license", "licence", "source"];
+/// Where data sets keep the text of a picture's level, from the picture's folder.
+const TEXT_FOLDERS: [&str; 3] = [".", "table", "../table"];
+/// Ends the stem of a picture that shows another's route.
+const SOLUTION: &str = "_solution";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Folder {
     /// Each level with its path inside the folder, and its line if the file holds several: `lakes.jsonl:12`.
     pub levels: Vec<(String, Level)>,
-    /// Files that look like no level at all, and hidden files and folders.
+    /// The file of each level that came as a picture, by the level's name.
+    pub pictures: HashMap<String, PathBuf>,
+    /// Files that look like no level at all, pictures of solutions, and hidden files and folders.
     pub skipped: Vec<String>,
     /// Those of them that are neither hidden nor a README or its like, and so may hold levels in a form that is not read.
     pub unread: Vec<String>,
 }
 
-/// The levels of a text file in any format, or the level in a picture of tiles.
+/// The levels of a text file in any format, or the level in a picture.
 pub fn read_file(path: &Path) -> Result<Vec<Level>> {
-    let levels = load(path).map_err(|refusal| refusal.error)?;
+    let Loaded { levels, .. } = load(path, Ends::default()).map_err(|refusal| refusal.error)?;
     Ok(levels.into_iter().map(|(_, level)| level).collect())
 }
 
@@ -70,10 +77,14 @@ fn check_size(bytes: &[u8]) -> Result<()> {
 /// Every level below a folder, sorted by path, or those of one file.
 /// A broken level is an error: leaving it out would inflate a success rate.
 pub fn read_folder(path: &Path) -> Result<Folder> {
-    let mut folder = Folder::default();
+    read_folder_with(path, Ends::default())
+}
+
+fn read_folder_with(path: &Path, ends: Ends) -> Result<Folder> {
+    let (mut folder, mut files) = (Folder::default(), Vec::new());
     if !path.is_dir() {
-        let levels = load(path).map_err(|refusal| refusal.error)?;
-        folder.add(&path.file_name().unwrap_or_default().to_string_lossy(), levels);
+        let loaded = load(path, ends).map_err(|refusal| refusal.error)?;
+        folder.add(&path.file_name().unwrap_or_default().to_string_lossy(), loaded);
         return Ok(folder);
     }
     let mut entries = WalkDir::new(path).min_depth(1).follow_links(true).sort_by_file_name().into_iter();
@@ -95,11 +106,15 @@ pub fn read_folder(path: &Path) -> Result<Folder> {
                 entries.skip_current_dir();
                 folder.skipped.push(name);
             }
-        } else if is_hidden(entry.path()) || is_document(entry.path()) || !entry.file_type().is_file() {
+        } else if is_hidden(entry.path())
+            || is_document(entry.path())
+            || is_solution(entry.path())
+            || !entry.file_type().is_file()
+        {
             folder.skipped.push(name);
         } else {
-            match load(entry.path()) {
-                Ok(levels) => folder.add(&name, levels),
+            match load(entry.path(), ends) {
+                Ok(loaded) => files.push((name, loaded)),
                 Err(refusal) if refusal.is_foreign => {
                     folder.unread.push(name.clone());
                     folder.skipped.push(name);
@@ -108,18 +123,23 @@ pub fn read_folder(path: &Path) -> Result<Folder> {
             }
         }
     }
+    // A picture stands for its text, so that their level counts once.
+    let texts: HashSet<_> = files.iter().filter_map(|(_, loaded)| loaded.text.as_ref()?.canonicalize().ok()).collect();
+    files.retain(|(name, _)| !path.join(name).canonicalize().is_ok_and(|file| texts.contains(&file)));
+    files.into_iter().for_each(|(name, loaded)| folder.add(&name, loaded));
     Ok(folder)
 }
 
-/// Like [`read_folder`], where finding no level is an error.
-pub fn read_some(path: &Path) -> Result<Folder> {
-    let folder = read_folder(path)?;
+/// Like [`read_folder`], where finding no level is an error. `ends` apply to every picture.
+pub fn read_some(path: &Path, ends: Ends) -> Result<Folder> {
+    let folder = read_folder_with(path, ends)?;
     ensure!(!folder.levels.is_empty(), "there are no levels in {}", path.display());
     Ok(folder)
 }
 
 impl Folder {
-    fn add(&mut self, file: &str, levels: Vec<(usize, Level)>) {
+    fn add(&mut self, file: &str, Loaded { levels, picture, .. }: Loaded) {
+        self.pictures.extend(picture.map(|picture| (file.to_owned(), picture)));
         let is_alone = levels.len() == 1;
         let name = |line| if is_alone { file.to_owned() } else { format!("{file}:{line}") };
         self.levels.extend(levels.into_iter().map(|(line, level)| (name(line), level)));
@@ -139,14 +159,38 @@ fn is_document(path: &Path) -> bool {
     path.file_stem().is_some_and(|stem| DOCUMENTS.iter().any(|document| stem.eq_ignore_ascii_case(document)))
 }
 
+fn is_solution(path: &Path) -> bool {
+    let stem = path.file_stem().and_then(|stem| stem.to_str()?.strip_suffix(SOLUTION));
+    let unsolved =
+        stem.map(|stem| path.with_file_name(stem).with_added_extension(path.extension().unwrap_or_default()));
+    image::ImageFormat::from_path(path).is_ok() && unsolved.is_some_and(|unsolved| unsolved.is_file())
+}
+
+/// The file with the one level that a data set keeps for a picture, and that level.
+fn text_beside(picture: &Path) -> Option<(PathBuf, Level)> {
+    let name = Path::new(picture.file_name()?).with_extension("txt");
+    let files = TEXT_FOLDERS.iter().map(|folder| picture.with_file_name(folder).join(&name));
+    files.filter(|file| file.is_file()).find_map(|file| match read_content(&file).ok()? {
+        Content::Levels(levels) => <[Level; 1]>::try_from(levels).ok().map(|[level]| (file, level)),
+        Content::Picture(_) => None,
+    })
+}
+
+struct Loaded {
+    /// Each with its first line.
+    levels: Vec<(usize, Level)>,
+    /// The file itself if it is a picture, and the file that gave that picture's level.
+    picture: Option<PathBuf>,
+    text: Option<PathBuf>,
+}
+
 struct Refusal {
     error: anyhow::Error,
     /// The file was read, and looks like no level at all.
     is_foreign: bool,
 }
 
-/// A file's levels, each with its first line.
-fn load(path: &Path) -> Result<Vec<(usize, Level)>, Refusal> {
+fn load(path: &Path, ends: Ends) -> Result<Loaded, Refusal> {
     let refuse = |error: anyhow::Error, is_foreign| Refusal {
         error: error.context(format!("cannot read {}", path.display())),
         is_foreign,
@@ -155,12 +199,15 @@ fn load(path: &Path) -> Result<Vec<(usize, Level)>, Refusal> {
     if picture::has_signature(&bytes) {
         let picture =
             check_size(&bytes).and_then(|()| picture::decode(&bytes)).map_err(|error| refuse(error, false))?;
-        let level = Level::from_picture(&picture);
+        let (text, level) = text_beside(path).unzip();
+        let level = level.map_or_else(|| Reading::of(&picture, ends).map(|reading| reading.level), Ok);
         let is_foreign = level.as_ref().is_err_and(|error| error.is::<NoLevel>());
-        return Ok(vec![(1, level.map_err(|error| refuse(error, is_foreign))?)]);
+        let levels = vec![(1, level.map_err(|error| refuse(error, is_foreign))?)];
+        return Ok(Loaded { levels, picture: Some(path.into()), text });
     }
     refuse_unreadable(&bytes).map_err(|error| refuse(error, true))?;
     let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
     let parsed = check_size(&bytes).and_then(|()| text::parse(&text));
-    Ok(parsed.map_err(|error| refuse(error, !text::resembles_level(&text)))?.levels)
+    let levels = parsed.map_err(|error| refuse(error, !text::resembles_level(&text)))?.levels;
+    Ok(Loaded { levels, picture: None, text: None })
 }

@@ -42,6 +42,29 @@ fn every_hop_is_in_the_pictures_the_strip_and_the_animation() {
 }
 
 #[test]
+fn each_step_can_be_shown_and_changes_no_result() {
+    let (sandbox, plain) = (Sandbox::new(), solved_into_out());
+    sandbox.run("solve lake.txt --json --out runs/out --each-step").assert_solves_the_lake();
+    assert!(sandbox.read("runs/out/workspaces.safetensors") == plain.read("runs/out/workspaces.safetensors"));
+    let animation = GifDecoder::new(Cursor::new(sandbox.read("runs/out/steps.gif"))).unwrap();
+    assert_eq!(animation.into_frames().collect_frames().unwrap().len(), 5 * (HOPS - 1));
+    sandbox.run("solve lake.txt --json --out runs/out --overwrite").assert_solves_the_lake();
+    assert_eq!(files(&sandbox), files(&plain));
+}
+
+#[test]
+fn eval_keeps_each_failed_level_with_its_film_strip() {
+    let sandbox = Sandbox::new();
+    sandbox.write("levels/far.txt", "SFFFFFFFFG");
+    sandbox.write("levels/near.txt", golden("lake4.txt"));
+    assert_eq!(sandbox.run("eval levels --max-hops 3 --out kept --json").json(0)["solved"], 1);
+    assert_eq!(sandbox.read("kept/levels/0000-far_txt.txt"), b"SFFFFFFFFG\n");
+    assert!(image::open(sandbox.path("kept/film-strips/0000-far_txt.png")).is_ok());
+    assert_eq!(sandbox.run("eval kept/levels --max-hops 1 --json").json(0)["count"], 1);
+    sandbox.run("eval levels --out kept").assert_refused(&["earlier run"]);
+}
+
+#[test]
 fn workspaces_match_the_golden_file() {
     let sandbox = solved_into_out();
     let files = [sandbox.path("runs/out/workspaces.safetensors"), test_file("golden/lake4.safetensors")];

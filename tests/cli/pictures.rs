@@ -39,8 +39,10 @@ fn another_wording_of_the_task_is_replaced_with_a_warning() {
 #[test]
 fn a_foreign_picture_is_refused() {
     let sandbox = with_pictures();
-    sandbox.run("solve foreign.png").assert_refused(&["own tiles"]);
-    sandbox.ask("solve foreign.png", Task::Maze.query()).assert_refused(&["own tiles"]);
+    sandbox.run("solve foreign.png").assert_refused(&["only solves levels", "not a picture of a level"]);
+    sandbox
+        .ask("solve foreign.png", Task::Maze.query())
+        .assert_refused(&["only solves levels", "not a picture of a level"]);
 }
 
 #[test]

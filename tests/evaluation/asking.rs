@@ -38,6 +38,16 @@ fn answers(results: &Value) -> &[Value] {
 }
 
 #[test]
+fn a_benchmark_is_swept() {
+    let (sandbox, flags) = (sandbox(), "--benchmark vsr --data vsr --model tiny --max-model-len 2048 --device cpu");
+    let run = sandbox.run(&format!("sweep {flags} --steps 1 --out out"));
+    run.assert_prints(0, &["| defaults | vsr | - |", "| steps 1 | vsr | - |"]);
+    let swept: Value = serde_json::from_slice(&sandbox.read("out/results.json")).unwrap();
+    assert_eq!(swept["rows"][1]["answers"], sandbox.run(&format!("eval {flags} --steps 1 --json")).json(0)["answers"]);
+    assert!(sandbox.path("out/accuracy-by-setting.svg").exists() && !sandbox.path("out/accuracy.svg").exists());
+}
+
+#[test]
 fn every_answer_is_one_of_the_choices_and_is_scored() {
     let sandbox = sandbox();
     for (benchmark, allowed) in

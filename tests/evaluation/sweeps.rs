@@ -17,7 +17,7 @@ struct Flags {
 
 fn labels(flags: &str) -> Vec<String> {
     let flags = Flags::parse_from(["sweep"].into_iter().chain(flags.split_whitespace()));
-    Plan::new(&flags.axes).unwrap().variants.into_iter().map(|variant| variant.label).collect()
+    Plan::new(&flags.axes).unwrap().variants().map(|variant| variant.label.clone()).collect()
 }
 
 fn sweep(sandbox: &Sandbox, flags: &str) -> Run {
@@ -77,6 +77,25 @@ fn a_sweep_writes_evals_figures_and_marks_what_is_untrained() {
 }
 
 #[test]
+fn loras_are_tried_one_at_a_time() {
+    // Planning only looks for the files.
+    assert_eq!(labels("--lora src,docs:0.5 --steps 2"), ["defaults", "steps 2", "lora src", "lora docs:0.5"]);
+    assert_eq!(labels("--grid --lora none,src --steps 2"), ["steps 2", "lora src, steps 2"]);
+    assert_eq!(labels("--grid --controller-lora src"), ["controller-lora src"]);
+}
+
+#[test]
+fn a_folder_is_swept_by_task_and_size_and_plotted_against_the_setting() {
+    let sandbox = Sandbox::new();
+    sandbox.write("levels/all.txt", "SFG\n\nSG\nFF\n\nGFS\n\n#####\n#S E#\n#####");
+    sandbox.run("sweep levels --device cpu --out out --max-hops 1 --steps 10,2").assert_exit(0);
+    let groups = rows(&sandbox)[..3].iter().map(|row| json!([row["task"], row["size"], row["count"]])).collect_vec();
+    assert_eq!(json!(groups), json!([["maze", 2, 1], ["lake", 2, 1], ["lake", 3, 2]]));
+    let plot = text(&sandbox, "flops-by-setting.svg");
+    assert_in_order(&plot, &["lake: steps", "\n2\n", "\n5\n", "\n10\n", "size 2", "size 3"]);
+}
+
+#[test]
 #[cfg(unix)]
 fn a_models_name_stays_text() {
     let sandbox = Sandbox::with_model();
@@ -103,6 +122,7 @@ fn a_bad_value_is_refused_before_any_work() {
         ("--steps 5,0", "steps is 0"),
         ("--guidance nan", "guidance"),
         ("--block 5", "block"),
+        ("--lora missing", "no LoRA at missing"),
         ("--task maze,room --size 2", "a room needs sides"),
         ("--model nano,./missing", "missing"),
         (&format!("--grid --steps {many} --guidance {many}"), "289 combinations, past the limit of 256"),

@@ -1,5 +1,12 @@
 //! Pictures of levels in other styles than our tiles. The tests draw them all.
 
+#[allow(dead_code, reason = "the tests of the other commands use the rest")]
+#[path = "../cli/sandbox.rs"]
+mod sandbox;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod commands;
 mod drawing;
 mod seeded;
 

@@ -80,7 +80,7 @@ fn nano_says_what_it_cannot_do() {
         (json!(format!("{LAKE}\n\n{LAKE}")), "2 levels"),
         (json!("Solve this: FFF\nSHG\nFHF"), "may be a row"),
         (json!([lake, lake]), "one picture"),
-        (json!([photo]), "its own tiles"),
+        (json!([photo]), "not a picture of a level"),
     ] {
         server.chat(&ask(content, json!({"stream": true}))).assert_refused(400, cause);
     }

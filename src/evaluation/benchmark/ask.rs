@@ -12,6 +12,7 @@ use crate::evaluation::costs::{CostTally, Usage};
 use crate::evaluation::{Costs, Pace, Progress, Runner, item_seed, write_first_few, write_measure};
 use crate::picture::{Filter, resize};
 use crate::solver::Overrides;
+use crate::tasks::Ends;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Results {
@@ -57,6 +58,7 @@ pub fn question_settings(model: &Model, overrides: &Overrides) -> Result<Setting
         model.manifest.pictures == Pictures::Any,
         "this model answers no questions; it only solves levels, so name another with --model"
     );
+    ensure!(overrides.ends == Ends::default(), "a start or a goal can be named only for a picture of a level");
     let settings = overrides.apply(model.manifest.settings())?;
     ensure!(settings.mode != Mode::Image, "image mode draws a route, and cannot answer questions");
     ensure!(model.manifest.controller.is_some(), "this model has no controller, so it cannot answer questions");

@@ -10,6 +10,7 @@ mod vsr;
 mod vstar;
 mod winoground;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -30,6 +31,33 @@ pub enum Benchmark {
     Embspatial,
     /// Winoground: which of two captions fits each of two pictures?
     Winoground,
+}
+
+/// The flags of the commands that take levels as well.
+const LEVEL_FLAGS: [&str; 5] = ["levels", "task", "size", "count", "prompt"];
+
+/// The flags that name a benchmark.
+#[derive(Clone, Debug, clap::Args)]
+pub struct BenchmarkFlags {
+    /// Answer the questions of this benchmark
+    #[arg(long, ignore_case = true, requires = "data", conflicts_with_all = LEVEL_FLAGS)]
+    benchmark: Option<Benchmark>,
+    /// The benchmark's folder as it was downloaded, or its file of rows
+    #[arg(long, value_name = "PATH", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
+    data: Option<PathBuf>,
+    /// The benchmark's pictures if they lie elsewhere, such as the folder with COCO's train2017 and val2017
+    #[arg(long, value_name = "DIR", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
+    images: Option<PathBuf>,
+    /// Take only this many of the benchmark's rows, from the first
+    #[arg(long, requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
+    limit: Option<NonZeroUsize>,
+}
+
+impl BenchmarkFlags {
+    pub fn source(&self, seed: u64) -> Option<Source> {
+        let (images, limit) = (self.images.clone(), self.limit.map(NonZeroUsize::get));
+        Some(Source { benchmark: self.benchmark?, data: self.data.clone()?, images, limit, seed })
+    }
 }
 
 /// Where a benchmark lies, and how to put its questions.

@@ -1,37 +1,39 @@
-//! The same levels under many settings, as a table and as plots against depth.
+//! The same items under many settings, as a table and as plots.
 
+mod panels;
 mod plan;
 mod plot;
+mod subject;
 mod table;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use itertools::iproduct;
 use serde::Serialize;
 
-use super::{Levels, Progress, Runner, Summary};
+use super::{Progress, Runner};
 use crate::backend::DeviceId;
 use crate::engine::Limits;
 use crate::solver::prepare_folder;
 use crate::staging;
-use crate::tasks::{Family, Task};
 pub use plan::{Axes, MAX_VARIANTS, Plan, Variant};
+pub use subject::Measured;
 
 const TABLE: &str = "table.md";
 const RESULTS: &str = "results.json";
 
-/// One variant on the levels of one task and size.
+/// One variant on the levels of one task and size, or on a benchmark.
 #[derive(Clone, Debug, Serialize)]
 pub struct Row {
     #[serde(flatten)]
     pub variant: Variant,
-    pub task: Task,
-    pub size: usize,
+    /// Or the benchmark.
+    pub task: String,
+    pub size: Option<usize>,
     /// A sentence for each setting, or for the size, that the model was not trained for.
     pub untrained: Vec<String>,
     #[serde(flatten)]
-    pub summary: Summary,
+    pub measured: Measured,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -53,14 +55,15 @@ impl Plan {
     ) -> Result<Sweep> {
         prepare_folder(folder)?;
         let mut sweep = Sweep { command, hardware: hardware(&devices)?, rows: Vec::new() };
-        for (name, model) in &self.models {
-            let runner = Runner::start(&devices, model, limits).with_context(|| format!("cannot load {name}"))?;
-            for variant in self.variants.iter().filter(|variant| variant.model == *name) {
-                for (&task, &size) in iproduct!(&self.tasks, &self.sizes) {
-                    let levels = Levels::generate(Family::new(task, size), variant.overrides.flow.seed, self.count)?;
-                    let summary = levels.evaluate(&runner, &variant.overrides, progress)?;
-                    let untrained = model.manifest.untrained(&variant.settings, Some([size; 2]));
-                    sweep.rows.push(Row { variant: variant.clone(), task, size, untrained, summary });
+        for (model, variants) in &self.models {
+            let load = || format!("cannot load {}", variants[0].model);
+            let runner = Runner::start(&devices, model, limits).with_context(load)?;
+            for variant in variants {
+                for subject in &self.subjects {
+                    let measured = subject.measure(&runner, &variant.overrides, self.prompt.as_ref(), progress)?;
+                    let (task, size) = (subject.task.clone(), subject.size);
+                    let untrained = model.manifest.untrained(&variant.settings, size.map(|size| [size; 2]));
+                    sweep.rows.push(Row { variant: variant.clone(), task, size, untrained, measured });
                 }
                 sweep.write(folder)?;
             }
@@ -76,10 +79,16 @@ impl Sweep {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let texts = [(TABLE, self.table()), (RESULTS, serde_json::to_string(self)? + "\n")];
+        let texts = [(TABLE, Some(self.table())), (RESULTS, Some(serde_json::to_string(self)? + "\n"))];
         texts.into_iter().chain(plot::draw_all(&self.rows)?).try_for_each(|(name, text)| {
             let path = folder.join(name);
-            staging::write(&path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))
+            let written = match text {
+                Some(text) => staging::write(&path, text.as_bytes()),
+                // An earlier sweep's plot would pass for this one's.
+                None if path.exists() => std::fs::remove_file(&path),
+                None => Ok(()),
+            };
+            written.with_context(|| format!("cannot write {}", path.display()))
         })
     }
 }

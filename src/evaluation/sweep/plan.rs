@@ -1,25 +1,44 @@
 //! Which settings a sweep tries. All of them are checked before any is run.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, iproduct};
 use serde::Serialize;
 
+use super::subject::Subject;
 use crate::engine::{Mode, Model, Settings};
-use crate::evaluation::Levels;
+use crate::evaluation::benchmark::{BenchmarkFlags, question_settings};
 use crate::flow::Schedule;
 use crate::solver::Overrides;
-use crate::tasks::{Family, Task};
-use crate::weights::Folder;
+use crate::tasks::Task;
+use crate::weights::{Folder, Lora};
 
 pub const MAX_VARIANTS: usize = 256;
+/// In a list of LoRAs, the model without one.
+const NO_LORA: &str = "none";
 
 /// The values to try. They double as command-line flags.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Sweep (lists are separated by commas)")]
 pub struct Axes {
+    /// A folder or a file of levels, in place of generated ones
+    #[arg(conflicts_with_all = ["task", "size", "count"])]
+    pub levels: Option<PathBuf>,
+    #[command(flatten)]
+    pub benchmark: BenchmarkFlags,
+    /// Ask for each level's solution in these words
+    #[arg(long)]
+    pub prompt: Option<String>,
     /// Folders, hub ids or built-in names; without --grid, all but the first run only at their defaults
     #[arg(long, value_delimiter = ',', default_value = "nano")]
     pub model: Vec<String>,
+    /// LoRAs for the flow, each tried alone; `none` is the model without one
+    #[arg(long, value_delimiter = ',', value_name = "FILE[:STRENGTH]")]
+    pub lora: Vec<String>,
+    /// Likewise for the controller
+    #[arg(long, value_delimiter = ',', value_name = "FILE[:STRENGTH]")]
+    pub controller_lora: Vec<String>,
     /// When each band opens
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     pub schedule: Vec<Schedule>,
@@ -111,11 +130,36 @@ pub struct Variant {
     pub varied: Vec<&'static str>,
     #[serde(serialize_with = "swept_settings")]
     pub settings: Settings,
+    /// Every setting that can be varied, with its value.
+    #[serde(skip)]
+    values: Vec<(&'static str, String)>,
     #[serde(skip)]
     pub(super) overrides: Overrides,
     /// Whether the model was trained for all these settings.
     #[serde(skip)]
     pub(super) trained: bool,
+}
+
+impl Variant {
+    pub(super) fn value(&self, setting: &str) -> &str {
+        self.values.iter().find(|entry| entry.0 == setting).map_or("", |entry| &entry.1)
+    }
+}
+
+/// What must be loaded anew when it changes: a model, a LoRA for its flow, and one for its controller.
+type Weights<'a> = [&'a str; 3];
+const WEIGHT_SETTINGS: [&str; 3] = ["model", "lora", "controller-lora"];
+
+fn open([name, lora, controller_lora]: Weights) -> Result<Model> {
+    let mut model = Model::open(Folder::locate(name)?)?;
+    for (text, loras) in [(lora, &mut model.loras), (controller_lora, &mut model.controller_loras)] {
+        if text != NO_LORA {
+            let lora: Lora = text.parse()?;
+            ensure!(lora.path.exists(), "there is no LoRA at {}", lora.path.display());
+            loras.push(lora);
+        }
+    }
+    Ok(model)
 }
 
 /// The hop limit and the seed differ from level to level.
@@ -124,47 +168,53 @@ fn swept_settings<S: serde::Serializer>(settings: &Settings, serializer: S) -> R
 }
 
 pub struct Plan {
-    pub(super) models: Vec<(String, Model)>,
-    pub(super) tasks: Vec<Task>,
-    pub(super) sizes: Vec<usize>,
-    pub(super) count: usize,
-    pub variants: Vec<Variant>,
+    pub(super) models: Vec<(Model, Vec<Variant>)>,
+    pub(super) subjects: Vec<Subject>,
+    pub(super) prompt: Option<String>,
 }
 
 impl Plan {
     pub fn new(axes: &Axes) -> Result<Self> {
-        let mut plan = Self {
-            models: Vec::new(),
-            tasks: axes.task.iter().copied().unique().collect(),
-            sizes: axes.size.iter().copied().sorted().dedup().collect(),
-            count: axes.count as usize,
-            variants: Vec::new(),
-        };
-        for (&task, &size) in iproduct!(&plan.tasks, &plan.sizes) {
-            Levels::generate(Family::new(task, size), axes.seed, plan.count)?;
-        }
-        let (names, combinations) = (axes.model.iter().unique().collect_vec(), axes.combinations()?);
+        let (all_weights, combinations, mut models) = (axes.weights(), axes.combinations()?, Vec::new());
         let others = if axes.grid { &combinations[..] } else { &combinations[..1] };
-        check_size(combinations.len() + others.len() * names.len().saturating_sub(1))?;
-        for name in names {
-            let (model, is_first) = (Model::open(Folder::locate(name)?)?, plan.models.is_empty());
-            ensure!(model.draws, "{name} is only a language model, and cannot solve levels");
-            let variants = if is_first { &combinations } else { others }
+        check_size(combinations.len() + others.len() * all_weights.len().saturating_sub(1))?;
+        for weights in all_weights {
+            let model = open(weights)?;
+            let variants = if models.is_empty() { &combinations } else { others }
                 .iter()
-                .map(|changes| axes.variant(name, &model, is_first, changes))
+                .map(|changes| axes.variant(weights, &model, changes))
                 .collect::<Result<Vec<_>>>()?;
-            plan.variants.extend(variants.into_iter().unique_by(|variant| variant.label.clone()));
-            plan.models.push((name.clone(), model));
+            models.push((model, variants.into_iter().unique_by(|variant| variant.label.clone()).collect()));
         }
-        Ok(plan)
+        Ok(Self { models, subjects: Subject::all(axes)?, prompt: axes.prompt.clone() })
+    }
+
+    pub fn variants(&self) -> impl Iterator<Item = &Variant> {
+        self.models.iter().flat_map(|(_, variants)| variants)
     }
 
     pub fn episodes(&self) -> usize {
-        self.variants.len() * self.tasks.len() * self.sizes.len() * self.count
+        self.variants().count() * self.subjects.iter().map(|subject| subject.count).sum::<usize>()
     }
 }
 
 impl Axes {
+    fn own_weights(&self) -> Weights<'_> {
+        [self.model.first().map_or("nano", String::as_str), NO_LORA, NO_LORA]
+    }
+
+    /// Without `--grid`, the first is the first model as it is.
+    fn weights(&self) -> Vec<Weights<'_>> {
+        let own = self.own_weights();
+        let [models, loras, controller_loras] = [&self.model, &self.lora, &self.controller_lora]
+            .map(|list| list.iter().map(String::as_str).chain(list.is_empty().then_some(NO_LORA)).collect_vec());
+        let is_wanted =
+            |weights: &Weights| self.grid || weights.iter().zip(own).filter(|(a, b)| **a != *b).count() <= 1;
+        let with_own = |list: Vec<_>, own| (!self.grid).then_some(own).into_iter().chain(list).unique().collect_vec();
+        let all = iproduct!(with_own(models, own[0]), with_own(loras, own[1]), with_own(controller_loras, own[2]));
+        all.map(Weights::from).filter(is_wanted).collect()
+    }
+
     /// Without `--grid`, the first is the defaults.
     fn combinations(&self) -> Result<Vec<Vec<Change>>> {
         let lists: [Vec<_>; 5] = [
@@ -182,23 +232,30 @@ impl Axes {
         Ok(lists.multi_cartesian_product().collect())
     }
 
-    fn variant(&self, name: &str, model: &Model, is_first_model: bool, changes: &[Change]) -> Result<Variant> {
-        let mut overrides = Overrides { max_hops: self.max_hops, ..Overrides::default() };
+    fn variant(&self, weights: Weights, model: &Model, changes: &[Change]) -> Result<Variant> {
+        let (name, mut overrides) = (weights[0], Overrides { max_hops: self.max_hops, ..Overrides::default() });
         overrides.flow.seed = self.seed;
         changes.iter().for_each(|change| change.apply(&mut overrides));
-        let settings = overrides.apply(model.manifest.settings()).with_context(|| format!("cannot sweep {name}"))?;
-        let defaults = Change::all_of(&model.manifest.settings());
-        let differences = (!is_first_model)
-            .then(|| ("model", name.to_owned()))
-            .into_iter()
-            .chain(changes.iter().filter(|change| !defaults.contains(change)).map(|change| change.words()))
-            .collect_vec();
+        let asks_questions = self.benchmark.source(self.seed).is_some();
+        ensure!(model.draws || asks_questions, "{name} is only a language model, and cannot solve levels");
+        let settings = match asks_questions {
+            true => question_settings(model, &overrides),
+            false => overrides.apply(model.manifest.settings()),
+        };
+        let settings = settings.with_context(|| format!("cannot sweep {name}"))?;
+        let spell = |weights: Weights, settings: &Settings| {
+            let loaded = WEIGHT_SETTINGS.into_iter().zip(weights.map(String::from));
+            loaded.chain(Change::all_of(settings).map(Change::words)).collect_vec()
+        };
+        let (values, defaults) = (spell(weights, &settings), spell(self.own_weights(), &model.manifest.settings()));
+        let differences = values.iter().filter(|value| !defaults.contains(value)).collect_vec();
         let label = differences.iter().map(|(setting, value)| format!("{setting} {value}")).join(", ");
         Ok(Variant {
             model: name.into(),
             label: if label.is_empty() { "defaults".into() } else { label },
             varied: differences.iter().map(|(setting, _)| *setting).collect(),
             trained: model.manifest.untrained(&settings, None).is_empty(),
+            values,
             settings,
             overrides,
         })

@@ -5,6 +5,7 @@ use itertools::Itertools;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
+use super::panels::{self, LINES_PER_PANEL, Line, Panel};
 use super::{Row, on_one_line};
 
 const PANEL_PIXELS: (u32, u32) = (420, 340);
@@ -12,10 +13,11 @@ const PANELS_ACROSS: usize = 3;
 const HEADING_PIXELS: u32 = 56;
 const LEGEND_LINE_PIXELS: u32 = 17;
 const LEGEND_CHARACTERS: usize = 56;
+const TICK_CHARACTERS: usize = 12;
 const FONT: &str = "sans-serif";
 const KEY: &str = "Dashed lines and hollow points are settings and sizes that the model was not trained for.";
 /// Okabe and Ito's, which colour-blind readers can tell apart. The defaults are black.
-const COLOURS: [RGBColor; 6] = [
+const COLOURS: [RGBColor; LINES_PER_PANEL] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
     RGBColor(0, 158, 115),
@@ -24,18 +26,17 @@ const COLOURS: [RGBColor; 6] = [
     RGBColor(86, 180, 233),
 ];
 
-/// One variant on one task, by rising size.
-type Series<'a> = &'a [Row];
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 struct Point {
-    depth: usize,
+    place: usize,
     value: f64,
     trained: bool,
 }
 
 enum Measure {
     BySize(fn(&Row) -> Option<f64>),
+    BySetting(fn(&Row) -> Option<f64>),
     KvBytesByHop,
 }
 
@@ -48,99 +49,107 @@ struct Plot {
     most: Option<f64>,
 }
 
-const PLOTS: [Plot; 5] = [
-    Plot {
-        file: "accuracy.svg",
-        title: "Levels solved",
-        unit: "%",
-        measure: Measure::BySize(|row| Some(100.0 * row.summary.success_rate)),
-        most: Some(100.0),
-    },
-    Plot {
-        file: "latency.svg",
-        title: "Median latency of an episode",
-        unit: "ms",
-        measure: Measure::BySize(|row| Some(1e3 * row.summary.costs.as_ref()?.median_seconds)),
-        most: None,
-    },
-    Plot {
-        file: "flops.svg",
-        title: "Mean FLOPs of an episode",
-        unit: "GFLOP",
-        measure: Measure::BySize(|row| Some(row.summary.costs.as_ref()?.mean_flops / 1e9)),
-        most: None,
-    },
-    Plot {
-        file: "kv-bytes.svg",
-        title: "Mean peak KV cache of an episode",
-        unit: "KiB",
-        measure: Measure::BySize(|row| Some(row.summary.costs.as_ref()?.mean_peak_kv_bytes? / 1024.0)),
-        most: None,
-    },
+const ACCURACY: Plot = Plot {
+    file: "accuracy.svg",
+    title: "Levels solved, or questions answered rightly",
+    unit: "%",
+    measure: Measure::BySize(accuracy),
+    most: Some(100.0),
+};
+const LATENCY: Plot = Plot {
+    file: "latency.svg",
+    title: "Median latency of an episode",
+    unit: "ms",
+    measure: Measure::BySize(milliseconds),
+    most: None,
+};
+const FLOPS: Plot = Plot {
+    file: "flops.svg",
+    title: "Mean FLOPs of an episode",
+    unit: "GFLOP",
+    measure: Measure::BySize(gflop),
+    most: None,
+};
+const KV_BYTES: Plot = Plot {
+    file: "kv-bytes.svg",
+    title: "Mean peak KV cache of an episode",
+    unit: "KiB",
+    measure: Measure::BySize(kv_kibibytes),
+    most: None,
+};
+const PLOTS: [Plot; 9] = [
+    ACCURACY,
+    LATENCY,
+    FLOPS,
+    KV_BYTES,
+    Plot { file: "accuracy-by-setting.svg", measure: Measure::BySetting(accuracy), ..ACCURACY },
+    Plot { file: "latency-by-setting.svg", measure: Measure::BySetting(milliseconds), ..LATENCY },
+    Plot { file: "flops-by-setting.svg", measure: Measure::BySetting(gflop), ..FLOPS },
+    Plot { file: "kv-bytes-by-setting.svg", measure: Measure::BySetting(kv_kibibytes), ..KV_BYTES },
     Plot {
         file: "kv-bytes-by-hop.svg",
         title: "Mean KV cache at each hop, on the largest levels",
-        unit: "KiB",
         measure: Measure::KvBytesByHop,
-        most: None,
+        ..KV_BYTES
     },
 ];
 
+fn accuracy(row: &Row) -> Option<f64> {
+    Some(100.0 * row.measured.successes().accuracy)
+}
+
+fn milliseconds(row: &Row) -> Option<f64> {
+    Some(1e3 * row.measured.costs()?.median_seconds)
+}
+
+fn gflop(row: &Row) -> Option<f64> {
+    Some(row.measured.costs()?.mean_flops / 1e9)
+}
+
+fn kv_kibibytes(row: &Row) -> Option<f64> {
+    Some(row.measured.costs()?.mean_peak_kv_bytes? / 1024.0)
+}
+
 impl Measure {
-    fn points(&self, series: Series) -> Vec<Point> {
-        let point = |row: &Row, depth, value| Point { depth, value, trained: row.untrained.is_empty() };
+    fn panels<'a>(&self, rows: &'a [Row]) -> Vec<Panel<'a>> {
+        let mut panels = match self {
+            Self::BySize(_) if rows.iter().any(|row| row.size.is_none()) => Vec::new(),
+            Self::BySetting(_) => panels::by_setting(rows),
+            _ => panels::by_size(rows),
+        };
+        panels.retain(|panel| panel.lines.iter().any(|line| !self.points(line).is_empty()));
+        panels
+    }
+
+    fn points(&self, line: &Line) -> Vec<Point> {
+        let point = |row: &Row, place, value| Point { place, value, trained: row.untrained.is_empty() };
         match self {
-            Self::BySize(value) => series.iter().filter_map(|row| Some(point(row, row.size, value(row)?))).collect(),
+            Self::BySize(value) | Self::BySetting(value) => {
+                line.rows.iter().filter_map(|&(place, row)| Some(point(row, place, value(row)?))).collect()
+            }
             Self::KvBytesByHop => {
-                let largest = series.last().and_then(|row| Some((row, row.summary.costs.as_ref()?)));
+                let largest = line.rows.last().and_then(|&(_, row)| Some((row, row.measured.costs()?)));
                 let Some((row, costs)) = largest else { return Vec::new() };
-                costs
-                    .mean_kv_bytes_by_hop
-                    .iter()
-                    .zip(1..)
-                    .map(|(bytes, hop)| point(row, hop, bytes.total / 1024.0))
-                    .collect()
+                let hops = costs.mean_kv_bytes_by_hop.iter().zip(1..);
+                hops.map(|(bytes, hop)| point(row, hop, bytes.total / 1024.0)).collect()
             }
         }
     }
-
-    fn depth_name(&self) -> &'static str {
-        if matches!(self, Self::KvBytesByHop) { "hop" } else { "level size" }
-    }
 }
 
-struct Panel<'a> {
-    title: String,
-    lines: Vec<(Series<'a>, RGBColor)>,
+fn coloured<'a>(panel: &'a Panel<'a>) -> impl Iterator<Item = (&'a Line<'a>, RGBColor)> {
+    let mut colours = COLOURS.into_iter();
+    panel.lines.iter().map(move |line| (line, if line.is_defaults { BLACK } else { colours.next().unwrap_or(BLACK) }))
 }
 
-/// Each panel repeats the defaults, and holds no more other lines than there are colours.
-fn panels(rows: &[Row]) -> Vec<Panel<'_>> {
-    let mut panels = Vec::new();
-    for task in rows.iter().map(|row| row.task).unique() {
-        let series = rows.chunk_by(|a, b| a.task == b.task && a.variant.label == b.variant.label);
-        let (defaults, others): (Vec<_>, Vec<_>) =
-            series.filter(|series| series[0].task == task).partition(|series| series[0].variant.varied.is_empty());
-        let panel = |title, others: &[_]| Panel {
-            title,
-            lines: defaults.iter().map(|&series| (series, BLACK)).chain(others.iter().copied().zip(COLOURS)).collect(),
-        };
-        if others.is_empty() {
-            panels.push(panel(task.to_string(), &[]));
-        }
-        for varied in others.iter().map(|series| &series[0].variant.varied).unique() {
-            let alike = others.iter().copied().filter(|series| series[0].variant.varied == *varied).collect_vec();
-            let title = format!("{task}: {}", varied.join(", "));
-            panels.extend(alike.chunks(COLOURS.len()).map(|others| panel(title.clone(), others)));
-        }
-    }
-    panels
-}
-
-/// Each file's name and text.
-pub(super) fn draw_all(rows: &[Row]) -> Result<Vec<(&'static str, String)>> {
-    let (panels, caveat) = (panels(rows), rows.iter().find_map(|row| row.summary.pace.caveat()));
-    PLOTS.iter().map(|plot| Ok((plot.file, plot.draw(&panels, caveat.as_deref())?))).collect()
+/// Each file's name, and its text if it has anything to show.
+pub(super) fn draw_all(rows: &[Row]) -> Result<Vec<(&'static str, Option<String>)>> {
+    let caveat = rows.iter().find_map(|row| row.measured.pace().caveat());
+    let draw = |plot: &Plot| {
+        let panels = Some(plot.measure.panels(rows)).filter(|panels| !panels.is_empty());
+        Ok((plot.file, panels.map(|panels| plot.draw(&panels, caveat.as_deref())).transpose()?))
+    };
+    PLOTS.iter().map(draw).collect()
 }
 
 pub(super) fn files() -> impl Iterator<Item = &'static str> {
@@ -176,9 +185,19 @@ impl Plot {
     }
 
     fn draw_chart(&self, panel: &Panel, area: &Area) -> Result<()> {
-        let points = panel.lines.iter().map(|(series, _)| self.measure.points(series)).collect_vec();
-        let (first, last) = points.iter().flatten().map(|point| point.depth).minmax().into_option().unwrap_or((1, 1));
+        let points = panel.lines.iter().map(|line| self.measure.points(line)).collect_vec();
+        let (first, last) = points.iter().flatten().map(|point| point.place).minmax().into_option().unwrap_or((1, 1));
         let top = self.most.unwrap_or_else(|| points.iter().flatten().map(|point| point.value).fold(1e-3, f64::max));
+        let (axis, names) = match (&panel.setting, &self.measure) {
+            (Some((setting, values)), _) => (*setting, &values[..]),
+            (None, Measure::KvBytesByHop) => ("hop", &[][..]),
+            (None, _) => ("level size", &[][..]),
+        };
+        let tick = |place: &f64| match names.get(*place as usize) {
+            _ if place.fract() != 0.0 => String::new(),
+            Some(name) => shortened(name, TICK_CHARACTERS),
+            None => place.to_string(),
+        };
         let mut chart = ChartBuilder::on(area)
             .caption(&panel.title, (FONT, 18))
             .margin(10)
@@ -191,17 +210,17 @@ impl Plot {
             .bold_line_style(BLACK.mix(0.1))
             .label_style((FONT, 15))
             .x_labels((last - first + 2).min(10))
-            .x_label_formatter(&|depth| if depth.fract() == 0.0 { depth.to_string() } else { String::new() })
+            .x_label_formatter(&tick)
             .y_labels(7)
             .y_label_formatter(&|value| ((value * 1e6).round() / 1e6 + 0.0).to_string())
-            .x_desc(self.measure.depth_name())
+            .x_desc(axis)
             .y_desc(self.unit)
             .draw()?;
         // Lines often coincide, so each has smaller points than the one below it.
-        for (index, (&(series, colour), points)) in panel.lines.iter().zip(&points).enumerate() {
-            let place = |point: &Point| (point.depth as f64, point.value);
+        for (index, ((line, colour), points)) in coloured(panel).zip(&points).enumerate() {
+            let place = |point: &Point| (point.place as f64, point.value);
             let (path, stroke) = (points.iter().map(place), colour.stroke_width(2));
-            if series[0].variant.trained {
+            if line.trained {
                 chart.draw_series(LineSeries::new(path, stroke))?;
             } else {
                 chart.draw_series(DashedLineSeries::new(path, 6, 4, stroke))?;
@@ -222,19 +241,19 @@ fn marker(colour: RGBColor, trained: bool) -> ShapeStyle {
 
 /// It lies below the chart, where it can hide no line.
 fn draw_legend(panel: &Panel, area: &Area) -> Result<()> {
-    for (&(series, colour), top) in panel.lines.iter().zip((0..).step_by(LEGEND_LINE_PIXELS as usize)) {
-        let variant = &series[0].variant;
-        let label = shortened(&on_one_line(&variant.label)) + if variant.trained { "" } else { " (not trained)" };
-        area.draw(&Circle::new((30, top + 5), 4, marker(colour, variant.trained)))?;
+    for ((line, colour), top) in coloured(panel).zip((0..).step_by(LEGEND_LINE_PIXELS as usize)) {
+        let label = shortened(&line.label, LEGEND_CHARACTERS) + if line.trained { "" } else { " (not trained)" };
+        area.draw(&Circle::new((30, top + 5), 4, marker(colour, line.trained)))?;
         area.draw_text(&label, &(FONT, 14).into(), (42, top))?;
     }
     Ok(())
 }
 
 /// Keeps the end, where paths and settings differ.
-fn shortened(label: &str) -> String {
-    match label.chars().count().saturating_sub(LEGEND_CHARACTERS) {
-        0 => label.into(),
+fn shortened(label: &str, characters: usize) -> String {
+    let label = on_one_line(label);
+    match label.chars().count().saturating_sub(characters) {
+        0 => label,
         excess => ['…'].into_iter().chain(label.chars().skip(excess + 1)).collect(),
     }
 }

@@ -29,9 +29,9 @@ impl Sweep {
 }
 
 fn line(row: &Row) -> String {
-    let summary = &row.summary;
-    let [low, high] = summary.success_interval.map(|share| 100.0 * share);
-    let costs = summary.costs.as_ref().map_or([None; 5], |costs| {
+    let (successes, errors) = (row.measured.successes(), row.measured.error_messages().len());
+    let [low, high] = successes.interval.map(|share| 100.0 * share);
+    let costs = row.measured.costs().map_or([None; 5], |costs| {
         [
             Some(costs.mean_hops),
             Some(1e3 * costs.median_seconds),
@@ -44,10 +44,10 @@ fn line(row: &Row) -> String {
         "| {} | {} | {} | {}/{}{} | {low:.0} to {high:.0}% | {} | {} |",
         escaped(&row.variant.label),
         row.task,
-        row.size,
-        summary.solved,
-        summary.count,
-        if summary.errors > 0 { format!(" (errors: {})", summary.errors) } else { String::new() },
+        row.size.map_or("-".into(), |size| size.to_string()),
+        successes.correct,
+        successes.count,
+        if errors > 0 { format!(" (errors: {errors})") } else { String::new() },
         costs.map(|cost| cost.map_or("-".into(), |cost| format!("{cost:.1}"))).join(" | "),
         if row.untrained.is_empty() { "yes" } else { "**no**" },
     )
@@ -56,10 +56,12 @@ fn line(row: &Row) -> String {
 fn notes(row: &Row) -> impl Iterator<Item = String> {
     let Row { variant, task, size, .. } = row;
     let untrained = row.untrained.iter().map(|note| format!("With {}, {note}.", variant.model));
-    let error = row.summary.error_messages().next();
+    let (error, size) = (row.measured.error_messages().into_iter().next(), size.map(|size| format!(" size {size}")));
+    let (size, unread) = (size.unwrap_or_default(), row.measured.unread().first());
     untrained
-        .chain(error.map(|error| format!("The first error of {} on {task} size {size} is in {error}.", variant.label)))
-        .chain(row.summary.pace.caveat().map(|caveat| format!("In this sweep {caveat}.")))
+        .chain(error.map(|error| format!("The first error of {} on {task}{size} is in {error}.", variant.label)))
+        .chain(unread.map(|file| format!("The scores leave out files that are not read as levels, such as {file}.")))
+        .chain(row.measured.pace().caveat().map(|caveat| format!("In this sweep {caveat}.")))
 }
 
 /// A model's name or an error stays text: it cannot end a cell, or become a link or HTML.

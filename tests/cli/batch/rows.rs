@@ -60,7 +60,7 @@ fn sandbox_with_bad_rows() -> (Sandbox, Vec<&'static str>) {
         (with(quick_row(2), "steps", "3"), "bad steps: invalid type"),
         (with(quick_row(3), "steps", 0), "steps is 0"),
         (with(quick_row(4), "level", "SFF\nFFF"), "bad level"),
-        (with(quick_row(5), "image", "lake.png"), "either a level or an image"),
+        (json!({"custom_id": 5}), "a level or an image"),
         (json!({"custom_id": 6, "image": "missing.png"}), "cannot read missing.png"),
         (json!({"custom_id": 7, "image": "."}), "not a regular file"),
     ];
