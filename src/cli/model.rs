@@ -163,6 +163,10 @@ impl ModelArguments {
         let locate = |name| Folder::locate_with(name, hub);
         let mut model = self.flow.adapt(self.model.as_deref().map_or_else(|| Ok(Folder::nano()), locate)?)?;
         model.controller_loras.extend_from_slice(&self.controller_lora);
-        Ok(if mode == Some(Mode::Image) { model.without_controller() } else { model })
+        Ok(if mode.unwrap_or(model.manifest.settings().mode) == Mode::Image {
+            model.without_controller()
+        } else {
+            model
+        })
     }
 }

@@ -26,6 +26,8 @@ pub enum Sample {
     Flow,
     /// A hop with the expert's thought
     Controller,
+    /// The same with all earlier workspaces, for `--mode accumulate`
+    Accumulate,
 }
 
 /// One hop. A picture is a file's name or a data URL.
@@ -44,6 +46,9 @@ pub(super) struct Row {
     /// What the trace's last guide was drawn on. Only a controller's sample has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     previous: Option<String>,
+    /// What each thought of the trace looked at.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    earlier: Vec<String>,
     before: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     after: Option<String>,
@@ -80,7 +85,7 @@ impl Episode<'_> {
     /// One random hop. Rows of one episode are so alike that a batch learns more from one each of many.
     pub fn sample(&self, sample: Sample, dice: &mut Dice, store: impl Store) -> Result<Row> {
         let (count, mut hops) = (self.level.expert_hops().count(), self.level.expert_hops());
-        let index = match sample == Sample::Controller && dice.chance(ENDING_SHARE) {
+        let index = match sample != Sample::Flow && dice.chance(ENDING_SHARE) {
             true => count - 1 - dice.below(count.min(2)),
             false => dice.below(count),
         };
@@ -94,6 +99,10 @@ impl Episode<'_> {
         let experts = self.thought(&hop);
         if sample == Sample::Controller {
             row.previous = previous.map(|hop| store(index - 1, &hop.before.draw())).transpose()?;
+        }
+        if sample == Sample::Accumulate {
+            let earlier = self.level.expert_hops().take(index).enumerate();
+            row.earlier = earlier.map(|(index, hop)| store(index, &hop.before.draw())).collect::<Result<_>>()?;
         }
         let hop = if sample == Sample::Flow { hop.for_the_flow(dice) } else { hop };
         let after = hop.after().map(|board| store(index + 1, &board.draw())).transpose()?;
@@ -119,6 +128,7 @@ impl Episode<'_> {
             before: first.clone(),
             first,
             previous: None,
+            earlier: Vec::new(),
             after: None,
         })
     }

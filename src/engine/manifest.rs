@@ -77,6 +77,8 @@ pub struct Manifest {
     #[serde(default)]
     pub(super) controller_loras: Vec<String>,
 
+    #[serde(default)]
+    mode: Mode,
     pub start: Start,
     block: usize,
     bands: Vec<usize>,
@@ -179,7 +181,7 @@ impl Manifest {
             whole_references,
             seed: 0,
         };
-        Settings { mode: Mode::default(), condition, max_hops, max_thought_tokens, temperature, flow }
+        Settings { mode: self.mode, condition, max_hops, max_thought_tokens, temperature, flow }
     }
 
     pub fn takes_reworded_queries(&self) -> bool {
@@ -207,7 +209,7 @@ impl Manifest {
     /// Likewise for an episode's settings, and for a level's sides.
     pub fn untrained(&self, settings: &Settings, level_sides: Option<[usize; 2]>) -> Vec<String> {
         let trained = &self.trained;
-        let mut notes = vec![unlisted("mode", &settings.mode, &trained.mode, Mode::default())];
+        let mut notes = vec![unlisted("mode", &settings.mode, &trained.mode, self.mode)];
         if settings.mode != Mode::Text {
             notes.push(unlisted("condition", &settings.condition, &trained.condition, self.condition));
             notes.extend(self.untrained_flow(&settings.flow).into_iter().map(Some));

@@ -75,7 +75,7 @@ impl FlowOverrides {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
 #[command(next_help_heading = "Episode (defaults come from the model)")]
 pub struct Overrides {
-    /// What the controller sees at each hop [default: specflow]
+    /// What the controller sees at each hop
     #[arg(long, ignore_case = true)]
     pub mode: Option<Mode>,
     /// What the flow is conditioned on

@@ -184,6 +184,8 @@ impl Plan {
                 .iter()
                 .map(|changes| axes.variant(weights, &model, changes))
                 .collect::<Result<Vec<_>>>()?;
+            let only_draws = variants.iter().all(|variant| variant.settings.mode == Mode::Image);
+            let model = if only_draws { model.without_controller() } else { model };
             models.push((model, variants.into_iter().unique_by(|variant| variant.label.clone()).collect()));
         }
         Ok(Self { models, subjects: Subject::all(axes)?, prompt: axes.prompt.clone() })

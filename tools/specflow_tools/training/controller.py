@@ -26,9 +26,10 @@ from .wear import Wear
 REWORDED_SHARE = 0.5
 
 
-def user_turn(text: str) -> list[dict[str, object]]:
-    """The picture stands last, so that the engine can keep the pages of the text."""
-    return [{"role": "user", "content": [{"type": "text", "text": text}, {"type": "image"}]}]
+def user_turn(*texts: str) -> list[dict[str, object]]:
+    """A picture follows each text, so that the engine can keep the pages of the text."""
+    parts = [part for text in texts for part in ({"type": "text", "text": text}, {"type": "image"})]
+    return [{"role": "user", "content": parts}]
 
 
 class ControllerBatch(NamedTuple):
@@ -45,20 +46,21 @@ class ControllerBatch(NamedTuple):
 class PrepareController:
     framing: Framing
     prompter: Prompter
-    template: str
     stop_token: int
     wordings: Sequence[str]
     # Behind a VAE, wear would need it in every worker. There the controller sees clean pictures.
     wear: Wear | None
     redraws: PrepareRedraws | None
     needs_changes: bool
+    accumulates: bool
 
     def __call__(self, rows: Sequence[Row], _dice: Random | None) -> ControllerBatch:
         thoughts = [[*self.prompter.encode_text(row.thought or ""), self.stop_token] for row in rows]
-        prompts = [self.prompter.encode(self.template, self.text(row)) for row in rows]
+        prompts = [self.prompt(row) for row in rows]
+        shown = [each for row in rows for each in row.with_earlier_hops()] if self.accumulates else rows
         whole = [prompt + thought[:-1] for prompt, thought in zip(prompts, thoughts, strict=True)]
         inputs, lengths = self.prompter.inputs(
-            whole, [self.framing.controller_view(each) for each in self.workspaces(rows)]
+            whole, [self.framing.controller_view(each) for each in self.workspaces(shown)]
         )
         tokens = [
             (row, length - len(thought) + index, token)
@@ -69,11 +71,14 @@ class PrepareController:
         changed = changed_pixels(self.framing, rows) if self.needs_changes else None
         return ControllerBatch(inputs, places, positions, targets, self.redraws(rows) if self.redraws else [], changed)
 
-    def text(self, row: Row) -> str:
+    def prompt(self, row: Row) -> list[int]:
         is_reworded = self.wordings and torch.rand(()) < REWORDED_SHARE
-        return self.framing.controller_text(
-            row, self.wordings[torch.randint(len(self.wordings), ())] if is_reworded else None
-        )
+        wording = self.wordings[torch.randint(len(self.wordings), ())] if is_reworded else None
+        lines = self.framing.controller_lines(row, wording)
+        texts = lines if self.accumulates else ["".join(lines)]
+        turn = user_turn(*[HOLE] * len(texts))
+        template = self.prompter.processor.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        return self.prompter.encode(template, *texts)
 
     def workspaces(self, rows: Sequence[Row]) -> list[Image.Image]:
         if self.wear is None:
@@ -104,10 +109,9 @@ class ControllerTask(Task):
         self.run, self.options, model = run, options, run.model
         if options.new_tokens and options.is_lora:
             raise InputError("a LoRA cannot learn new tokens: give --weights all")
+        if (accumulates := options.mode == "accumulate") and (options.drawn or options.change_loss):
+            raise InputError("--drawn and --change-loss need one picture in a row, and --mode accumulate has many")
         self.prompter = Prompter(model.part("controller"), model.processor("controller"), options.new_tokens)
-        template = self.prompter.processor.apply_chat_template(
-            user_turn(HOLE), tokenize=False, add_generation_prompt=True
-        )
         lines = numbered_lines(options.queries.read_bytes(), str(options.queries)) if options.queries else []
         if options.queries and not lines:
             raise InputError(f"{options.queries} has no queries")
@@ -120,7 +124,7 @@ class ControllerTask(Task):
         self.change_head = ChangeHead(self.controller.network.base_model.visual) if options.change_loss else None
         redraws = self.redrawer.prepare if self.redrawer else None
         self.prepare = PrepareController(
-            run.framing, self.prompter, template, stop_token(run), wordings, wear, redraws, options.change_loss > 0
+            run.framing, self.prompter, stop_token(run), wordings, wear, redraws, options.change_loss > 0, accumulates
         )
 
     def with_drawings(self, batch: ControllerBatch, drawings: dict[int, Image.Image]) -> ControllerBatch:

@@ -99,7 +99,8 @@ class GeneratedData:
 
     def generate(self, size: str, count: int, seed: int) -> list[Row]:
         options = self.options
-        flags = {"task": ",".join(options.task), "size": size, "count": count, "seed": seed, "sample": self.part}
+        sample = "accumulate" if options.mode == "accumulate" and self.part == "controller" else self.part
+        flags = {"task": ",".join(options.task), "size": size, "count": count, "seed": seed, "sample": sample}
         is_small = math.prod(rows_and_columns(size)) <= (options.unsolvable_cells or math.inf)
         flags |= {"style": options.style, "unsolvable": options.unsolvable * is_small}
         command = [options.binary, "dataset", *(f"--{name}={value}" for name, value in flags.items())]

@@ -74,8 +74,11 @@ class Framing:
             return f"{wording}\n{own}"
         return wording or own or row.query
 
-    def controller_text(self, row: Row, wording: str | None = None) -> str:
-        return "".join(f"{line}\n" for line in [self.query(row, wording), *row.trace])
+    def controller_lines(self, row: Row, wording: str | None = None) -> list[str]:
+        return [f"{line}\n" for line in [self.query(row, wording), *row.trace]]
+
+    def controller_text(self, row: Row) -> str:
+        return "".join(self.controller_lines(row))
 
     def condition(self, row: Row) -> str:
         if row.guide is None:

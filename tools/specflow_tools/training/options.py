@@ -33,6 +33,8 @@ class Options:
     weights: Literal["lora", "all", "scratch"] = "lora"
     """Train a LoRA, all of the part's weights, or new weights in the shape of its config."""
     lora_rank: PositiveInt = 32
+    mode: Literal["specflow", "text", "accumulate", "image"] | None = None
+    """What the new model runs in by default. With `accumulate` a controller sees each row's `earlier` pictures too."""
 
     data: Path | None = None
     """A file of rows, or a folder with a hops.jsonl. Without it, `specflow dataset` makes new levels for each step."""

@@ -36,18 +36,21 @@ class Prompter:
         self.tokenizer.encode_special_tokens = True
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
-    def encode(self, template: str, text: str) -> list[int]:
+    def encode(self, template: str, *texts: str) -> list[int]:
+        """The template has a hole for each text."""
         ids: list[int] = []
+        left = iter(texts)
         for piece in self.markers.split(template):
-            ids += (
-                [self.special_ids[piece]] if piece in self.special_ids else self.encode_text(piece.replace(HOLE, text))
-            )
+            if piece in self.special_ids:
+                ids.append(self.special_ids[piece])
+            else:
+                ids += self.encode_text(re.sub(HOLE, lambda _: next(left), piece))
         return ids
 
     def inputs(self, prompts: Sequence[list[int]], pictures: Sequence[Image.Image]) -> tuple[Inputs, torch.Tensor]:
         """Pads on the right, where causal attention needs no mask. Also returns the lengths.
 
-        Each prompt has one picture, as a single token, or else none has.
+        The prompts have a single token for each of the pictures, in their order.
         """
         inputs: Any = {}
         if pictures:
@@ -55,11 +58,10 @@ class Prompter:
                 raise InputError("the language model has no vision tower, and is to see pictures")
             images = self.processor.image_processor
             inputs = dict(images(list(pictures), return_tensors="pt"))
-            counts = (inputs["image_grid_thw"].prod(1) // images.merge_size**2).tolist()
-            places = [ids.index(self.picture_token) for ids in prompts]
+            counts = iter((inputs["image_grid_thw"].prod(1) // images.merge_size**2).tolist())
             prompts = [
-                ids[:place] + [self.picture_token] * count + ids[place + 1 :]
-                for ids, place, count in zip(prompts, places, counts, strict=True)
+                [token for token in ids for _ in range(next(counts) if token == self.picture_token else 1)]
+                for ids in prompts
             ]
         ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids in prompts], batch_first=True)
         if pictures:

@@ -31,6 +31,7 @@ class Row(BaseModel):
     thought: str | None = None
     query: str | None = None
     trace: list[str] = []
+    earlier: list[str] = []
     task: Task | None = None
     # Not from the file: the folder that its pictures' names start from, and its place for messages.
     folder: Path
@@ -45,6 +46,12 @@ class Row(BaseModel):
     def is_detour(self) -> bool:
         """Whether a level's drawing is one that the expert would not have asked for."""
         return self.task is not None and self.guide is not None and self.thought is None
+
+    def with_earlier_hops(self) -> list["Row"]:
+        """A row for each workspace that `--mode accumulate` shows, as its `before`."""
+        if len(self.earlier) != len(self.trace):
+            raise InputError(f"{self.place}: to accumulate, `earlier` needs a picture for each thought of the `trace`")
+        return [*(self.model_copy(update={"before": name}) for name in self.earlier), self]
 
     def teaches(self, part: Part) -> bool:
         if part == "controller":

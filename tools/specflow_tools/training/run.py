@@ -105,9 +105,11 @@ class Run:
         earlier_sides = [] if self.options.weights == "scratch" else manifest.trained.get("level_side", [])
         if facts.level_sides:
             trained["level_side"] = [bound([*facts.level_sides, *earlier_sides]) for bound in (min, max)]
-        if facts.has_whole_routes:
-            modes = [*manifest.trained.get("mode", ["specflow"]), "image" if self.part == "flow" else "text"]
-            trained["mode"] = list(dict.fromkeys(modes))
+        modes = ["image" if self.part == "flow" else "text"] * facts.has_whole_routes
+        if mode := self.options.mode:
+            manifest, modes = manifest.changed(mode=mode), [*modes, mode]
+        if modes:
+            trained["mode"] = list(dict.fromkeys([*manifest.trained.get("mode", ["specflow"]), *modes]))
         if self.part == "flow":
             return manifest.changed(trained)
         # A token is at least a byte, and one more ends the thought.

@@ -84,6 +84,18 @@ def test_the_flow_draws_the_controllers_pictures_and_the_tower_learns_what_will_
     assert specflow("solve", GOLDEN / "lake4.txt", "--model", tmp_path / "out", "--json")["hops"] > 0
 
 
+def test_a_controller_that_accumulates_is_given_the_engines_prompt(tmp_path):
+    line = "controller --weights all --steps 1 --size 4 --task lake --mode accumulate --stale 0 --wear 0"
+    train(line, "nano", out := tmp_path / "out")
+    result = specflow("solve", GOLDEN / "lake4.txt", "--model", out, "--max-hops", 2, "--out", tmp_path, "--json")
+    assert (result["settings"]["mode"], result["warnings"]) == ("accumulate", [])
+    fields = {"before": "hop-001.png", "earlier": ["hop-000.png"], "trace": result["thoughts"][:1]}
+    row = Row(**LAKE | fields, thought=result["thoughts"][1], folder=tmp_path, place="")
+    task = trainer(line, "nano", out)
+    batch = task.prepare([row], None)
+    assert len(batch.inputs["image_grid_thw"]) == 2 and torch.equal(task.logits(batch).argmax(-1), batch.targets)
+
+
 @pytest.mark.parametrize(
     ("reply", "share"),
     [("ACTION_PLAN: R, R, D, pick", 1), ("ACTION_PLAN: R R U pick", 0.5), ("ACTION_PLAN: D R D pick", 0), ("R R", 0)],
