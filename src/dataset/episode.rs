@@ -14,7 +14,7 @@ pub enum Style {
     /// Search and walk, hop by hop
     #[default]
     Hops,
-    /// The same, with `DETAIL: low` on every drawing but the last
+    /// The same, with `DETAIL: low`, and `DETAIL: mid` on the last drawing of a level of up to 256 cells
     Detail,
     /// One row with the whole plan and the whole route, for `--mode text` and `--mode image`
     Whole,
@@ -26,6 +26,8 @@ pub enum Sample {
     Flow,
     /// A hop with the expert's thought
     Controller,
+    /// The same with all earlier workspaces, for `--mode accumulate`
+    Accumulate,
 }
 
 /// One hop. A picture is a file's name or a data URL.
@@ -41,6 +43,12 @@ pub(super) struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     guide: Option<String>,
     first: String,
+    /// What the trace's last guide was drawn on. Only a controller's sample has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    previous: Option<String>,
+    /// What each thought of the trace looked at.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    earlier: Vec<String>,
     before: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     after: Option<String>,
@@ -77,11 +85,12 @@ impl Episode<'_> {
     /// One random hop. Rows of one episode are so alike that a batch learns more from one each of many.
     pub fn sample(&self, sample: Sample, dice: &mut Dice, store: impl Store) -> Result<Row> {
         let (count, mut hops) = (self.level.expert_hops().count(), self.level.expert_hops());
-        let index = match sample == Sample::Controller && dice.chance(ENDING_SHARE) {
+        let index = match sample != Sample::Flow && dice.chance(ENDING_SHARE) {
             true => count - 1 - dice.below(count.min(2)),
             false => dice.below(count),
         };
-        let trace = hops.by_ref().take(index).map(|hop| self.thought(&hop)).collect();
+        let mut previous = None;
+        let trace = hops.by_ref().take(index).map(|hop| self.thought(previous.insert(hop))).collect();
         let hop = hops.next().expect("the index is below the count");
         let mut row = Row { hop: index, trace, ..self.first_row(&store)? };
         if index > 0 {
@@ -89,9 +98,13 @@ impl Episode<'_> {
         }
         let experts = self.thought(&hop);
         if sample == Sample::Controller {
-            return Ok(Row { thought: Some(experts), ..row });
+            row.previous = previous.map(|hop| store(index - 1, &hop.before.draw())).transpose()?;
         }
-        let hop = hop.for_the_flow(dice);
+        if sample == Sample::Accumulate {
+            let earlier = self.level.expert_hops().take(index).enumerate();
+            row.earlier = earlier.map(|(index, hop)| store(index, &hop.before.draw())).collect::<Result<_>>()?;
+        }
+        let hop = if sample == Sample::Flow { hop.for_the_flow(dice) } else { hop };
         let after = hop.after().map(|board| store(index + 1, &board.draw())).transpose()?;
         // No controller is to learn a detour.
         let thought = Some(self.thought(&hop)).filter(|thought| *thought == experts);
@@ -114,6 +127,8 @@ impl Episode<'_> {
             guide: None,
             before: first.clone(),
             first,
+            previous: None,
+            earlier: Vec::new(),
             after: None,
         })
     }
