@@ -3,7 +3,7 @@
 //! `cargo run --release --example kv_depth`
 
 use specflow::backend::Device;
-use specflow::engine::{Engine, Limits, Mode, Model, Request};
+use specflow::engine::{Engine, EpisodeRequest, Limits, Mode, Model};
 use specflow::solver::{Overrides, Problem};
 use specflow::tasks::{Level, Task};
 
@@ -14,8 +14,10 @@ fn main() -> anyhow::Result<()> {
         Problem::level(Level::generate(Task::Maze, 16, 0, 0)?, None, engine.manifest(), &Overrides::default())?;
     let specflow = engine.run(problem.request(), |_| {})?;
 
-    let mut request =
-        Request { forced_thoughts: specflow.hops.iter().map(|hop| hop.thought.clone()).collect(), ..problem.request() };
+    let mut request = EpisodeRequest {
+        forced_thoughts: specflow.hops.iter().map(|hop| hop.thought.clone()).collect(),
+        ..problem.request()
+    };
     request.settings.mode = Mode::Accumulate;
     let accumulate = engine.run(request, |_| {})?;
 

@@ -73,7 +73,7 @@ template <int SIZE, int WARPS> struct AttentionDecode {
     return __any_sync(ALL_LANES, stale);
   }
 
-  // Finishes the block's queries, and appends the keys and values of its new rows. A text's guessed tokens are
+  // Finishes the block's queries, and appends the keys and values of its new rows. A text's draft tokens are
   // sequences that share pages. Each of their blocks appends them all, with the same bits, and so waits for no other.
   DEVICE static void rotate(const Params& params, int query_row, const int* new_rows, int count, bf16* queries) {
     const RotateParams& p = params.rotate;

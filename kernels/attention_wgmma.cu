@@ -1,6 +1,6 @@
 // Joint attention on Hopper, for heads of 128.
 // Persistent: one thread streams 128 x 128 tiles of Q, K and V through one ring; two warpgroups take 64 queries each.
-// A warpgroup issues S = Q K(j)^T and O += P(j-1) V(j-1) together, and does softmax(S) while that second product and
+// A warpgroup issues S = Q K(j)^T and O += P(j-1) V(j-1) together, and does softmax(S) while that second GEMM and
 // then the other warpgroup's two are running. Two blocks with neighbouring queries share K and V by multicast.
 // Tiles never cross the end of a span: the ragged maps fill the rest with zeros.
 #include "ptx/barrier.cuh"
@@ -168,7 +168,7 @@ template <class Operand, bool QUANTISED> struct AttentionWgmma {
         wgmma<bf16, MN_MAJOR>(output, probabilities[j], values + j * 2048, accumulate || j > 0);
       wgmma_commit();
     };
-    // Issues both products in this warpgroup's turn, on a load of K and the next of V. Returns when the scores are
+    // Issues both GEMMs in this warpgroup's turn, on a load of K and the next of V. Returns when the scores are
     // ready.
     const auto issue_both = [&](u32 load, bool accumulate) {
       ring.wait(load);

@@ -16,9 +16,9 @@ struct Patches : Matrices {
     }
   };
 
-  DEVICE static int rows(const LinearParams& op, int product) {
+  DEVICE static int rows(const LinearParams& op, int gemm) {
     const int patches = ceil_div(op.window.width, WIDTH) * ceil_div(op.window.height, HEIGHT);
-    return product ? 0 : (patches << 2 * op.window.shift) * TILE_ROWS;
+    return gemm ? 0 : (patches << 2 * op.window.shift) * TILE_ROWS;
   }
   DEVICE static int steps(const LinearParams& op, int depth) { return 9 * ceil_div(op.window.channels, depth); }
 

@@ -4,7 +4,7 @@
 
 enum Activation { NONE, GELU_TANH, GELU_ERF, SILU, SWIGLU };
 
-struct Product {
+struct Gemm {
   Matrix<const bf16> input, weight;  // or e4m3
   Matrix<bf16> output;               // or f32, or e4m3
   Matrix<const float> scale, bias;
@@ -17,7 +17,7 @@ struct Window {
 };
 
 struct LinearParams {
-  Product products[2];  // an absent second one has no rows
+  Gemm gemms[2];  // an absent second one has no rows
   int outputs, inputs;
   Activation activation;
   int accumulate, f32_output;
@@ -36,15 +36,15 @@ struct Epilogue {
   int column;
   Floats<8> bias = {};
 
-  DEVICE Epilogue(const LinearParams& p, const Product& product, int column) : column(column) {
-    if (product.bias && column < p.outputs) bias = Floats<8>::load(product.bias.data + column);
+  DEVICE Epilogue(const LinearParams& p, const Gemm& gemm, int column) : column(column) {
+    if (gemm.bias && column < p.outputs) bias = Floats<8>::load(gemm.bias.data + column);
   }
-  DEVICE static const float* gate_of(const Product& product, int row) {
-    return product.gate && row < product.output.rows ? product.gate[row] : nullptr;
+  DEVICE static const float* gate_of(const Gemm& gemm, int row) {
+    return gemm.gate && row < gemm.output.rows ? gemm.gate[row] : nullptr;
   }
 
-  DEVICE void finish(const LinearParams& p, const Product& product, int row, const float* gate, Floats<8> sums) const {
-    if (product.scale && column < p.outputs) multiply(sums, product.scale.data + column);
+  DEVICE void finish(const LinearParams& p, const Gemm& gemm, int row, const float* gate, Floats<8> sums) const {
+    if (gemm.scale && column < p.outputs) multiply(sums, gemm.scale.data + column);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] += bias[i];
     const auto apply = [&](auto function) {
@@ -59,11 +59,11 @@ struct Epilogue {
       apply([](float x) { return silu(x) * __shfl_down_sync(ALL_LANES, x, 1); });
       first = column / 2, count = column % 16 ? 0 : count;
     }
-    if (row >= product.output.rows || count <= 0) return;
+    if (row >= gemm.output.rows || count <= 0) return;
     if (gate) multiply(sums, gate + first);
-    const int64_t offset = int64_t(row) * product.output.stride + first;
-    if (p.f32_output) write(reinterpret_cast<float*>(product.output.data) + offset, sums, count, p.accumulate);
-    else write(product.output.data + offset, sums, count, p.accumulate);
+    const int64_t offset = int64_t(row) * gemm.output.stride + first;
+    if (p.f32_output) write(reinterpret_cast<float*>(gemm.output.data) + offset, sums, count, p.accumulate);
+    else write(gemm.output.data + offset, sums, count, p.accumulate);
   }
 
  private:

@@ -1,4 +1,4 @@
-// Linear on mma.sync: any shape and epilogue, on any card. On Hopper it serves products too small to repay wgmma's
+// Linear on mma.sync: any shape and epilogue, on any card. On Hopper it serves GEMMs too small to repay wgmma's
 // set-up.
 #include "linear.cuh"
 #include "ptx/mma.cuh"
@@ -50,27 +50,27 @@ template <int BM, int BN, int WARP_ROWS, int STAGES, bool CONVOLUTION = false> s
   };
 
   DEVICE static void run(const Params& p) {
-    const int first_tiles = ceil_div(p.products[0].output.rows, BM), second = blockIdx.x >= first_tiles;
-    const Product& product = p.products[second];
+    const int first_tiles = ceil_div(p.gemms[0].output.rows, BM), second = blockIdx.x >= first_tiles;
+    const Gemm& gemm = p.gemms[second];
     const int top = (blockIdx.x - second * first_tiles) * BM, left = blockIdx.y * BN, steps = ceil_div(p.inputs, BK);
     const int warp = warp_index(), lane = lane_index(), warp_top = warp / WARPS_ACROSS * WARP_ROWS,
               warp_left = warp % WARPS_ACROSS * 32;
     const auto stage = [](int step) { return shared_base() + step % STAGES * STAGE_BYTES; };
     const auto load_weights = [&](int step) {
-      load_tile<BN, true>(stage(step) + BM * 128, product.weight, left, step, p.inputs);
+      load_tile<BN, true>(stage(step) + BM * 128, gemm.weight, left, step, p.inputs);
     };
     const Pixels pixels(p.window, top);
     const auto load_inputs = [&](int step) {
-      if constexpr (CONVOLUTION) pixels.load_tile(stage(step), p.window, product.input, step);
-      else load_tile<BM, false>(stage(step), product.input, top, step, p.inputs);
+      if constexpr (CONVOLUTION) pixels.load_tile(stage(step), p.window, gemm.input, step);
+      else load_tile<BM, false>(stage(step), gemm.input, top, step, p.inputs);
     };
     const auto row_of = [&](int i) { return top + warp_top + 8 * i + lane / 4; };
 
     for (int step = 0; step < min(steps, STAGES - 1); ++step) load_weights(step);
-    const Epilogue epilogue(p, product, left + warp_left + lane % 4 * 8);
+    const Epilogue epilogue(p, gemm, left + warp_left + lane % 4 * 8);
     const float* gates[2 * SLABS];
 #pragma unroll
-    for (int i = 0; i < 2 * SLABS; ++i) gates[i] = Epilogue::gate_of(product, row_of(i));
+    for (int i = 0; i < 2 * SLABS; ++i) gates[i] = Epilogue::gate_of(gemm, row_of(i));
     take_turn();
 #pragma unroll
     for (int step = 0; step < STAGES - 1; ++step) {
@@ -103,7 +103,7 @@ template <int BM, int BN, int WARP_ROWS, int STAGES, bool CONVOLUTION = false> s
       Floats<8> row;
 #pragma unroll
       for (int j = 0; j < 8; ++j) row[j] = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
-      epilogue.finish(p, product, row_of(i), gates[i], row);
+      epilogue.finish(p, gemm, row_of(i), gates[i], row);
     }
   }
 };

@@ -44,7 +44,7 @@ struct StreamParams {
 
 // A block computes 16 outputs for 8 * OCTETS rows; the blocks of further rows come next, and find those weights in L2.
 // Its warps take turns along the inputs, 128 bytes of a row each.
-// A product does not care in which order it meets the inputs, so a lane's 16 bytes serve as two fragments just as they
+// A GEMM does not care in which order it meets the inputs, so a lane's 16 bytes serve as two fragments just as they
 // lie.
 // NORMED puts an RMS norm first. Its weights multiply the inputs as they pass, and its divisor, which is known only
 // once they all have, divides the sums.
@@ -64,9 +64,9 @@ template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
   DEVICE static void run(const Params& params) {
     const LinearParams& p = params.op;
     __shared__ __align__(16) float partial[WARPS][16][20];  // [row][output], padded against bank conflicts
-    const Product& product = p.products[blockIdx.y];
+    const Gemm& gemm = p.gemms[blockIdx.y];
     const int warp = warp_index(), lane = lane_index(),
-              row_tiles = ceil_div(max(p.products[0].input.rows, p.products[1].input.rows), 8 * OCTETS);
+              row_tiles = ceil_div(max(p.gemms[0].input.rows, p.gemms[1].input.rows), 8 * OCTETS);
     const int top = blockIdx.x % row_tiles * 8 * OCTETS, first_output = blockIdx.x / row_tiles * 16;
     // Columns are counted from the lane's first of the sweep, so that every load is a pointer and a constant.
     const int first = (8 * warp + lane % 4) * PER_LOAD;
@@ -75,9 +75,9 @@ template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
     const bf16* input_rows[OCTETS];
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      weight_rows[i] = product.weight.as<const Weight>()[min(first_output + 8 * i + lane / 4, p.outputs - 1)] + first;
+      weight_rows[i] = gemm.weight.as<const Weight>()[min(first_output + 8 * i + lane / 4, p.outputs - 1)] + first;
 #pragma unroll
-    for (int i = 0; i < OCTETS; ++i) input_rows[i] = product.input[top + 8 * i + lane / 4] + first;
+    for (int i = 0; i < OCTETS; ++i) input_rows[i] = gemm.input[top + 8 * i + lane / 4] + first;
 
     uint4 weights[IN_FLIGHT][2];
     const auto request = [&](int sweeps_ahead, int i) {
@@ -97,8 +97,8 @@ template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
     for (int i = 0; i < IN_FLIGHT; ++i) request(0, i);
     // The weights leave no registers for the epilogue's vectors.
     const int output = first_output + lane % 2 * 8;
-    if (warp == 0 && product.scale && output < p.outputs) prefetch_l1(product.scale.data + output);
-    if (warp == 0 && product.bias && output < p.outputs) prefetch_l1(product.bias.data + output);
+    if (warp == 0 && gemm.scale && output < p.outputs) prefetch_l1(gemm.scale.data + output);
+    if (warp == 0 && gemm.bias && output < p.outputs) prefetch_l1(gemm.bias.data + output);
     wait_for_previous_kernel();
 
     float sums[OCTETS][4] = {};
@@ -109,7 +109,7 @@ template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
 #pragma unroll
       for (int i = 0; i < STEPS * OCTETS; ++i) {
         const int octet = i % OCTETS, at = column(i / OCTETS);
-        const bool inside = top + 8 * octet + lane / 4 < product.input.rows && at < columns_left;
+        const bool inside = top + 8 * octet + lane / 4 < gemm.input.rows && at < columns_left;
         inputs[i / OCTETS][octet] = inside ? *reinterpret_cast<const uint4*>(input_rows[octet] + at) : uint4{};
       }
       u32 pairs[4], factors[4];
@@ -138,10 +138,10 @@ template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
       for (int i = 0; i < OCTETS; ++i) input_rows[i] += SWEEP;
     }
 
-    const Epilogue epilogue(p, product, output);
+    const Epilogue epilogue(p, gemm, output);
     // With one octet, the warp's second half has no row of this block's.
-    const int own_row = lane / 2 < 8 * OCTETS ? top + lane / 2 : product.output.rows;
-    const float* gate = Epilogue::gate_of(product, own_row);
+    const int own_row = lane / 2 < 8 * OCTETS ? top + lane / 2 : gemm.output.rows;
+    const float* gate = Epilogue::gate_of(gemm, own_row);
 #pragma unroll
     for (int i = 0; i < 4 * OCTETS; ++i)
       partial[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][i / 2 % 2 * 8 + lane / 4] = sums[i / 4][i % 4];
@@ -167,7 +167,7 @@ template <class Weight, int OCTETS, bool NORMED = false> struct LinearStream {
 #pragma unroll
       for (int i = 0; i < 8; ++i) total[i] = __fmul_rn(total[i], inverse);  // unfused, so that all kernels round alike
     }
-    epilogue.finish(p, product, own_row, gate, total);
+    epilogue.finish(p, gemm, own_row, gate, total);
   }
 };
 

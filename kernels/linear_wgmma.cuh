@@ -1,5 +1,5 @@
 // Linear on Hopper. Persistent: one block per SM, in which one thread issues TMA loads and two warpgroups run wgmma.
-// Both products of an op are tiles of one queue.
+// Both GEMMs of an op are tiles of one queue.
 #pragma once
 #include "linear.cuh"
 #include "ptx/barrier.cuh"
@@ -19,7 +19,7 @@ struct WgmmaParams {
     TensorMap input, weight, output;
   } maps[2];
   LinearParams op;
-  RotateParams rotate;  // of a QKV product
+  RotateParams rotate;  // of a QKV GEMM
   HeadCodes head_codes;
 };
 
@@ -28,20 +28,20 @@ enum Finish { PLAIN, GELU, GATED_UNIT, ROW_GATE, QUANTISED_GELU, ROTATED };
 constexpr int TILE_ROWS = 128;
 
 struct Tile {
-  int product, top, left;
+  int gemm, top, left;
 };
 
 // A layout says where a tile's operands and results lie. This one is for plain matrices.
 struct Matrices {
   static constexpr int RUN = 256;  // a tile's outputs are neighbours in runs of this many
   DEVICE static int output(const LinearParams&, int left, int tile_column) { return left + tile_column; }
-  DEVICE static int rows(const LinearParams& op, int product) { return op.products[product].input.rows; }
+  DEVICE static int rows(const LinearParams& op, int gemm) { return op.gemms[gemm].input.rows; }
   DEVICE static int steps(const LinearParams& op, int depth) { return ceil_div(op.inputs, depth); }
   // Calls `load(the input's box, the weights' column)` for each step of `depth` inputs.
   template <class Load>
   DEVICE static void for_each_step(const LinearParams& op, const Tile& tile, int depth, Load load) {
     // A box wholly outside its tensor loads slowly. Such a tile stores nothing, so any rows will do.
-    const int top = tile.top < rows(op, tile.product) ? tile.top : 0;
+    const int top = tile.top < rows(op, tile.gemm) ? tile.top : 0;
 #pragma unroll 1  // unrolled, it overflows the producer's registers
     for (int column = 0; column < op.inputs; column += depth) load(int2{column, top}, column);
   }
@@ -68,8 +68,8 @@ struct LinearWgmma {
   static constexpr Geometry GEOMETRY{384, BM, BN, SHARED_BYTES, CLUSTER, STORE_COLS, WEIGHT_ROWS};
   using Sums = float[SLABS][BN / 2];
 
-  DEVICE static int row_tiles(const LinearParams& op, int product) {
-    return ceil_div(Layout::rows(op, product), BM * CLUSTER);
+  DEVICE static int row_tiles(const LinearParams& op, int gemm) {
+    return ceil_div(Layout::rows(op, gemm), BM * CLUSTER);
   }
   DEVICE static int tile_count(const LinearParams& op) {
     return (row_tiles(op, 0) + row_tiles(op, 1)) * ceil_div(op.outputs, BN);
@@ -77,11 +77,11 @@ struct LinearWgmma {
   // This block's part of the cluster's tile `index`. Bands of 2048 rows keep one wave's operands in L2.
   DEVICE static Tile locate(const LinearParams& op, int index) {
     constexpr int BAND = 2048 / (BM * CLUSTER);
-    const int across = ceil_div(op.outputs, BN), product = index >= row_tiles(op, 0) * across;
-    index -= product * row_tiles(op, 0) * across;
+    const int across = ceil_div(op.outputs, BN), gemm = index >= row_tiles(op, 0) * across;
+    index -= gemm * row_tiles(op, 0) * across;
     const int first = index / (BAND * across) * BAND, within = index % (BAND * across),
-              height = min(BAND, row_tiles(op, product) - first);
-    return {product, ((first + within % height) * CLUSTER + int(blockIdx.x % CLUSTER)) * BM, within / height * BN};
+              height = min(BAND, row_tiles(op, gemm) - first);
+    return {gemm, ((first + within % height) * CLUSTER + int(blockIdx.x % CLUSTER)) * BM, within / height * BN};
   }
 
   DEVICE static void produce(const Params& p, const Loads& ring) {
@@ -91,10 +91,10 @@ struct LinearWgmma {
       const Tile tile = locate(p.op, index);
       Layout::for_each_step(p.op, tile, BK, [&](auto input_box, int column) {
         ring.acquire(load);
-        tma_load(ring.slot(load), ring.full(load), p.maps[tile.product].input, input_box);
+        tma_load(ring.slot(load), ring.full(load), p.maps[tile.gemm].input, input_box);
 #pragma unroll
         for (int row = 0; row < BN / CLUSTER; row += WEIGHT_ROWS)
-          tma_load<CLUSTER>(ring.slot(load) + (BM + share + row) * 128, ring.full(load), p.maps[tile.product].weight,
+          tma_load<CLUSTER>(ring.slot(load) + (BM + share + row) * 128, ring.full(load), p.maps[tile.gemm].weight,
                             int2{column, Layout::output(p.op, tile.left, share + row)});
         ++load;
       });
@@ -169,9 +169,9 @@ struct LinearWgmma {
   // The bias of such a pair, and the scale of its e4m3 weights.
   struct Affine {
     float2 scale, bias;
-    DEVICE static Affine of(const Product& product, const Pairs& pair_of, int group) {
-      return {FP8 ? pair_of(product.scale.data, group) : float2{1, 1},
-              product.bias ? pair_of(product.bias.data, group) : float2{}};
+    DEVICE static Affine of(const Gemm& gemm, const Pairs& pair_of, int group) {
+      return {FP8 ? pair_of(gemm.scale.data, group) : float2{1, 1},
+              gemm.bias ? pair_of(gemm.bias.data, group) : float2{}};
     }
     DEVICE float2 operator()(const float* sums) const {
       return {sums[0] * scale.x + bias.x, sums[1] * scale.y + bias.y};
@@ -192,22 +192,22 @@ struct LinearWgmma {
     __syncwarp();
     if (elect_one()) {
       const auto box = Layout::output_box(p.op, column, row);
-      if (p.op.accumulate) tma_add(target, p.maps[tile.product].output, box);
-      else tma_store(target, p.maps[tile.product].output, box);
+      if (p.op.accumulate) tma_add(target, p.maps[tile.gemm].output, box);
+      else tma_store(target, p.maps[tile.gemm].output, box);
       tma_store_commit();
     }
   }
 
   DEVICE static void finish(const Params& p, const Tile& tile, int top, const Sums& sums,
                             const int (&gate_rows)[2 * SLABS], u32 staging, u32& boxes) {
-    const Product& product = p.op.products[tile.product];
+    const Gemm& gemm = p.op.gemms[tile.gemm];
     const Pairs pair_of(p.op, tile.left);
 #pragma unroll
     for (int box = 0; box < OUT_COLS / BOX_COLS; ++box) {
       constexpr int GROUPS = BOX_COLS / 8 * SUMS_PER_OUTPUT;
       Affine columns[GROUPS];
 #pragma unroll
-      for (int j = 0; j < GROUPS; ++j) columns[j] = Affine::of(product, pair_of, box * GROUPS + j);
+      for (int j = 0; j < GROUPS; ++j) columns[j] = Affine::of(gemm, pair_of, box * GROUPS + j);
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
         const auto biased = [&](int j, int half) { return columns[j](sums[slab] + 4 * (box * GROUPS + j) + 2 * half); };
@@ -221,7 +221,7 @@ struct LinearWgmma {
             value = {silu(value.x) * up.x, silu(value.y) * up.y};
           }
           if constexpr (FINISH == ROW_GATE) {
-            const float2 gate = pair_of(product.gate.table[gate_rows[2 * slab + i % 2]], box * GROUPS + i / 2);
+            const float2 gate = pair_of(gemm.gate.table[gate_rows[2 * slab + i % 2]], box * GROUPS + i / 2);
             value = {value.x * gate.x, value.y * gate.y};
           }
           packed[i / 4][i % 4] = pack_bf16(value.x, value.y);
@@ -235,9 +235,9 @@ struct LinearWgmma {
   DEVICE static void finish_quantised(const Params& p, const Tile& tile, int top, const Sums& sums, u32 staging,
                                       u32& boxes) {
     static_assert(BN % SCALE_BLOCK == 0 && BOX_BYTES == 16 * SCALE_BLOCK);
-    const Product& product = p.op.products[tile.product];
+    const Gemm& gemm = p.op.gemms[tile.gemm];
     const Pairs pair_of(p.op, tile.left);
-    const QuantisedRows output{product.output.as<e4m3>(), p.op.outputs};
+    const QuantisedRows output{gemm.output.as<e4m3>(), p.op.outputs};
 #pragma unroll
     for (int left = 0; left < BN; left += SCALE_BLOCK) {
       const int column = tile.left + left;
@@ -245,7 +245,7 @@ struct LinearWgmma {
       float values[SCALE_BLOCK / 2];
 #pragma unroll
       for (int i = 0; i < SCALE_BLOCK / 4; ++i) {
-        const float2 value = Affine::of(product, pair_of, left / 8 + i / 2)(sums[0] + left / 2 + 2 * i);
+        const float2 value = Affine::of(gemm, pair_of, left / 8 + i / 2)(sums[0] + left / 2 + 2 * i);
         const bool inside = column + i / 2 * 8 < output.width;
         values[2 * i] = gelu_tanh(inside ? value.x : 0), values[2 * i + 1] = gelu_tanh(inside ? value.y : 0);
       }
@@ -255,7 +255,7 @@ struct LinearWgmma {
       store_scales(output, top, output.codes.rows - top, column / SCALE_BLOCK, stage_quantised(target, values));
       fence_async_proxy();
       __syncwarp();
-      if (elect_one()) tma_store(target, p.maps[tile.product].output, int2{column, top}), tma_store_commit();
+      if (elect_one()) tma_store(target, p.maps[tile.gemm].output, int2{column, top}), tma_store_commit();
     }
   }
 
@@ -266,25 +266,25 @@ struct LinearWgmma {
     for (int turn = PINGPONG ? group : 0, index; (index = blockIdx.x / CLUSTER + turn * stride) < tiles;
          turn += SLABS) {
       const Tile tile = locate(p.op, index);
-      const Product& product = p.op.products[tile.product];
+      const Gemm& gemm = p.op.gemms[tile.gemm];
       const int top = tile.top + first_row + warp % 4 * 16;
-      // The epilogue's vectors come to L1 while the products run.
+      // The epilogue's vectors come to L1 while the GEMMs run.
       const int ahead = min(Layout::output(p.op, tile.left, 8 * lane), p.op.outputs - 1);
-      if (product.bias) prefetch_l1(product.bias.data + ahead);
-      if (FP8) prefetch_l1(product.scale.data + ahead);
+      if (gemm.bias) prefetch_l1(gemm.bias.data + ahead);
+      if (FP8) prefetch_l1(gemm.scale.data + ahead);
       int gate_rows[2 * SLABS] = {};
       if constexpr (FINISH == ROW_GATE) {
 #pragma unroll
         for (int i = 0; i < 2 * SLABS; ++i)
-          if (product.gate.index)
-            gate_rows[i] = *product.gate.index[min(top + i / 2 * 64 + i % 2 * 8 + lane / 4, product.input.rows - 1)];
-        prefetch_l1(product.gate.table[gate_rows[0]] + ahead);
+          if (gemm.gate.index)
+            gate_rows[i] = *gemm.gate.index[min(top + i / 2 * 64 + i % 2 * 8 + lane / 4, gemm.input.rows - 1)];
+        prefetch_l1(gemm.gate.table[gate_rows[0]] + ahead);
       }
       if constexpr (FINISH == ROTATED) Layout::prefetch_norm(p, tile, top);
 
       Sums sums;
       if constexpr (FP8) {
-        multiply_promoted(ring, turn * steps, steps, first_row, {product.input.as<e4m3>(), p.op.inputs}, top, sums);
+        multiply_promoted(ring, turn * steps, steps, first_row, {gemm.input.as<e4m3>(), p.op.inputs}, top, sums);
       } else {
         if (PINGPONG && turn > 0) barrier_sync(1 + group, 256);
         multiply(ring, turn * steps, steps, first_row, sums);
@@ -293,7 +293,7 @@ struct LinearWgmma {
         ring.release((turn + 1) * steps - 1);
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
-        if (product.scale) scale_columns(p.op, product, tile.left, sums);
+        if (gemm.scale) scale_columns(p.op, gemm, tile.left, sums);
       }
       if constexpr (FINISH == QUANTISED_GELU) finish_quantised(p, tile, top, sums, staging, boxes);
       else if constexpr (FINISH == ROTATED) Layout::template finish<LinearWgmma>(p, tile, top, sums, staging, boxes);
@@ -302,12 +302,12 @@ struct LinearWgmma {
     tma_store_wait<0>();  // shared memory must outlive the stores that read it
   }
 
-  DEVICE static void scale_columns(const LinearParams& op, const Product& product, int left, Sums& sums) {
+  DEVICE static void scale_columns(const LinearParams& op, const Gemm& gemm, int left, Sums& sums) {
 #pragma unroll
     for (int i = 0; i < BN / 2; ++i) {
-      const float scale = *(const volatile float*)(product.scale.data + min(Layout::output(op, left, i / 4 * 8) +
-                                                                                lane_index() % 4 * 2 + i % 2,
-                                                                            op.outputs - 1));
+      const float scale = *(const volatile float*)(gemm.scale.data + min(Layout::output(op, left, i / 4 * 8) +
+                                                                             lane_index() % 4 * 2 + i % 2,
+                                                                         op.outputs - 1));
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) sums[slab][i] *= scale;
     }

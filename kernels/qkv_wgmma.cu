@@ -1,4 +1,4 @@
-// The MMDiT's QKV product, with QK norm and RoPE in its epilogue: heads of 128 with adjacent pairs, and no groups.
+// The MMDiT's QKV GEMM, with QK norm and RoPE in its epilogue: heads of 128 with adjacent pairs, and no groups.
 #include "linear_wgmma.cuh"
 
 // Walsh-Hadamard, unnormalised.
@@ -23,9 +23,9 @@ template <bool CODES> struct HeadTiles : Matrices {
     return tile_column < SIZE ? head * SIZE + tile_column : op.outputs / 3 * 2 + head * (SIZE / 2) + tile_column - SIZE;
   }
 
-  // The rotation's rows are those of both products, end to end.
+  // The rotation's rows are those of both GEMMs, end to end.
   DEVICE static int qkv_row(const LinearParams& op, const Tile& tile, int row) {
-    return tile.product * rows(op, 0) + min(row, rows(op, tile.product) - 1);
+    return tile.gemm * rows(op, 0) + min(row, rows(op, tile.gemm) - 1);
   }
   DEVICE static bool has_queries(const WgmmaParams& p, const Tile& tile) {
     return tile.left < p.rotate.query_heads * COLUMNS;
@@ -77,7 +77,7 @@ template <bool CODES> struct HeadTiles : Matrices {
     e4m3* target = p.head_codes.codes[qkv_row(p.op, tile, row)] + output(p.op, tile.left, lane_index() % 4 * GROUP);
 #pragma unroll
     for (int i = 0; i < GROUP; i += 16)
-      if (row < rows(p.op, tile.product))
+      if (row < rows(p.op, tile.gemm))
         *reinterpret_cast<uint4*>(target + i) = {four(i), four(i + 4), four(i + 8), four(i + 12)};
   }
 
@@ -87,7 +87,7 @@ template <bool CODES> struct HeadTiles : Matrices {
     const typename Kernel::Pairs pair_of(p.op, output(p.op, tile.left, FIRST));
 #pragma unroll
     for (int group = 0; group < (END - FIRST) / 8; ++group) {
-      const auto affine = Kernel::Affine::of(p.op.products[tile.product], pair_of, group);
+      const auto affine = Kernel::Affine::of(p.op.gemms[tile.gemm], pair_of, group);
       float* four = sums + FIRST / 2 + 4 * group;
       const float2 upper = affine(four), lower = affine(four + 2);
       four[0] = upper.x, four[1] = upper.y, four[2] = lower.x, four[3] = lower.y;

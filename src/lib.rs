@@ -13,24 +13,44 @@
 //! assert_eq!(Report::new(&problem, &outcome, engine.platform()).solved, Some(true));
 //! # anyhow::Ok(())
 //! ```
+//!
+//! [`engine::Service`] runs many requests at once, on threads of its own. The features `cli`, `server` and `plots` are
+//! on by default, and an embedder can turn them off.
+
+// Some helpers serve only the commands.
+#![cfg_attr(not(feature = "cli"), allow(dead_code))]
 
 pub mod backend;
 pub mod batch;
-pub mod dataset;
-pub mod digest;
 pub mod engine;
 pub mod evaluation;
-pub mod flow;
-mod json;
-pub mod kv;
-pub mod measure;
-pub mod models;
 pub mod openai;
-mod panics;
 pub mod picture;
+#[cfg(feature = "server")]
 pub mod server;
-mod signature;
 pub mod solver;
-pub mod staging;
 pub mod tasks;
 pub mod weights;
+
+// These are public only for the binary and the tests, and may change in any release.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
+pub mod flow;
+#[doc(hidden)]
+pub mod kv;
+#[doc(hidden)]
+pub mod models;
+
+#[cfg(feature = "cli")]
+mod dataset;
+mod digest;
+mod json;
+#[cfg(feature = "cli")]
+mod measure;
+mod panics;
+#[cfg(feature = "python")]
+mod python;
+mod signature;
+mod staging;

@@ -18,7 +18,7 @@ pub struct Benchmark {
     pub flops: usize,
     /// The least that must be read and written.
     pub bytes: usize,
-    /// The product that cuBLASLt is timed on beside this case.
+    /// The GEMM that cuBLASLt is timed on beside this case.
     pub peer: Option<Gemm>,
 }
 

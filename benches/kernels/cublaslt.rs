@@ -1,4 +1,4 @@
-//! cuBLASLt's time for a bf16 product with a bias. cudarc's safe `Matmul` plans on every call, so this plans for
+//! cuBLASLt's time for a bf16 GEMM with a bias. cudarc's safe `Matmul` plans on every call, so this plans for
 //! itself.
 
 use std::ffi::c_void;

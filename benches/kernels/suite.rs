@@ -20,7 +20,7 @@ const QWEN_8B_HEADS: Heads = Heads { query: 32, kv: 8, size: 128 };
 const MMDIT_HEADS: Heads = Heads { query: 24, kv: 24, size: 128 };
 /// Guidance runs a sequence with the condition and one without.
 const BRANCHES: usize = 2;
-/// Leaves out nano's products, whose time is mostly their launch.
+/// Leaves out nano's GEMMs, whose time is mostly their launch.
 const FEWEST_PEER_INPUTS: usize = 1024;
 
 /// Outputs, inputs and epilogue.
@@ -174,13 +174,13 @@ impl Suite {
     /// The two kernels that `--quantization fp8-attention` adds.
     pub fn head_codes(&self) -> Vec<Benchmark> {
         let qkv = (MMDIT_HEADS.width(), MMDIT_HEADS.query_width(), Epilogue::biased(Activation::None));
-        let products = [512, 2048, 8192].map(|rows| self.rotated_linear(Quantization::Fp8Attention, [rows, 512], qkv));
+        let gemms = [512, 2048, 8192].map(|rows| self.rotated_linear(Quantization::Fp8Attention, [rows, 512], qkv));
         let attentions = [256, 1024, 4096, 8192].map(|image| {
             let mut benchmark = self.attention_as("coded_attention", BRANCHES, [24, 128], [256, image], Coded);
             benchmark.bytes -= self.saved_by_codes(BRANCHES * (256 + image));
             benchmark
         });
-        products.into_iter().chain(attentions).collect()
+        gemms.into_iter().chain(attentions).collect()
     }
 
     /// `case` gets the queries and the context of each sequence.
@@ -207,8 +207,9 @@ impl Suite {
             self.paged("paged_prefill", [1, 512, 512], |sequences| PagedCase { heads, sequences, score_deviation });
         let case =
             |texts| DecodeCase { heads, texts, pairing: Pairing::Halves, norm: Some(Vectors::One), score_deviation };
-        let decode = [("paged_decode", [64, 1, 2048]), ("paged_decode", [1, 1, 512]), ("paged_guesses", [1, 8, 512])]
-            .map(|(family, shape)| self.paged(family, shape, case));
+        let decode =
+            [("paged_decode", [64, 1, 2048]), ("paged_decode", [1, 1, 512]), ("paged_speculative", [1, 8, 512])]
+                .map(|(family, shape)| self.paged(family, shape, case));
         mmdit.into_iter().chain(vision).chain(nano).chain([prefill]).chain(decode).collect()
     }
 

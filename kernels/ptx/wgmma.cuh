@@ -1,4 +1,4 @@
-// Hopper's warpgroup products: D[64, N] (+)= A[64, 16] B[N, 16]^T. Warp w holds rows 16 w on, laid out as in mma.cuh.
+// Hopper's warpgroup GEMMs: D[64, N] (+)= A[64, 16] B[N, 16]^T. Warp w holds rows 16 w on, laid out as in mma.cuh.
 #pragma once
 #include "mma.cuh"
 

@@ -28,8 +28,8 @@ fn quantised(tensor: &Tensor, rows: usize, width: usize) -> Result<()> {
     aligned(tensor, DType::E4m3, rows, fp8::quantised_cols(width))
 }
 
-/// FP8 products exist for the epilogues that the large layers have.
-fn quantised_product(op: &Linear, Product { weight, output, gate, .. }: &Product) -> Result<()> {
+/// FP8 GEMMs exist for the epilogues that the large layers have.
+fn quantised_gemm(op: &Linear, Gemm { weight, output, gate, .. }: &Gemm) -> Result<()> {
     let suits = fp8::suits(weight.outputs, weight.inputs) && weight.scale.is_some() && op.window.is_none();
     ensure!(suits, "a quantised weight needs a scale and sides that are multiples of 16, and is no convolution's");
     let exists = match (op.activation, output.dtype()) {
@@ -39,7 +39,7 @@ fn quantised_product(op: &Linear, Product { weight, output, gate, .. }: &Product
         (Activation::GeluTanh | Activation::SwiGlu, _) => gate.is_none() || op.streams_weights,
         (Activation::GeluErf | Activation::Silu, _) => op.streams_weights,
     };
-    ensure!(exists, "FP8 products have no such epilogue");
+    ensure!(exists, "FP8 GEMMs have no such epilogue");
     Ok(())
 }
 
@@ -60,8 +60,8 @@ fn heads(heads: Heads) -> Result<()> {
     Ok(())
 }
 
-fn head_codes(codes: &HeadCodes, rows: usize, heads: Heads) -> Result<()> {
-    ensure!(heads.size.is_multiple_of(HeadCodes::GROUP), "codes need heads of whole groups");
+fn head_codes(codes: &Fp8Qk, rows: usize, heads: Heads) -> Result<()> {
+    ensure!(heads.size.is_multiple_of(Fp8Qk::GROUP), "codes need heads of whole groups");
     aligned(&codes.codes, DType::E4m3, rows, heads.rotated_width())
 }
 
@@ -74,13 +74,13 @@ fn same(written: &Tensor, read: &Tensor) -> Result<()> {
 fn linked(pair: &Fused) -> Result<()> {
     match pair {
         Fused::NormLinear(norm, linear) => {
-            ensure!(linear.products.len() == 1, "a norm feeds one product");
-            same(&norm.output, &linear.products[0].input)
+            ensure!(linear.gemms.len() == 1, "a norm feeds one GEMM");
+            same(&norm.output, &linear.gemms[0].input)
         }
-        Fused::LinearRotate(Linear { products, .. }, Rotate { qkv, .. }) => {
-            let split = if products.len() == 1 { qkv.rows() } else { products[0].output.rows().min(qkv.rows()) };
-            let mut shares = products.iter().zip([0..split, split..qkv.rows()]);
-            shares.try_for_each(|(product, rows)| same(&product.output, &qkv.slice_rows(rows)))
+        Fused::LinearRotate(Linear { gemms, .. }, Rotate { qkv, .. }) => {
+            let split = if gemms.len() == 1 { qkv.rows() } else { gemms[0].output.rows().min(qkv.rows()) };
+            let mut shares = gemms.iter().zip([0..split, split..qkv.rows()]);
+            shares.try_for_each(|(gemm, rows)| same(&gemm.output, &qkv.slice_rows(rows)))
         }
         Fused::RotateAttention(rotate, attention) => {
             ensure!(attention.most_queries == 1 && attention.heads == rotate.heads, "they must decode the same heads");
@@ -109,28 +109,25 @@ impl Checker {
     }
 
     fn linear(&self, op: &Linear) -> Result<()> {
-        ensure!(matches!(op.products.len(), 1 | 2), "a linear has one or two products");
-        let first = &op.products[0];
+        ensure!(matches!(op.gemms.len(), 1 | 2), "a linear has one or two GEMMs");
+        let first = &op.gemms[0];
         let (outputs, inputs) = (first.weight.outputs, first.weight.inputs);
         let gated = op.activation == Activation::SwiGlu;
         ensure!(!gated || outputs.is_multiple_of(2 * GATED_GROUP), "SwiGLU needs whole groups");
         let whole_taps = inputs.is_multiple_of(8 * Window::TAPS);
-        ensure!(
-            op.window.is_none() || op.products.len() == 1 && whole_taps,
-            "a convolution is one product of whole taps"
-        );
+        ensure!(op.window.is_none() || op.gemms.len() == 1 && whole_taps, "a convolution is one GEMM of whole taps");
         let short = |window: Window| window.size.iter().chain(&window.output_size()).all(|&side| side < 1 << 15);
         ensure!(op.window.is_none_or(short), "the sides of a convolution must fit 16 bits");
         let width = if gated { outputs / 2 } else { outputs };
         let output_type = if first.output.dtype() == DType::F32 { DType::F32 } else { self.activation };
-        for product @ Product { input, weight, output, gate } in &op.products {
+        for gemm @ Gemm { input, weight, output, gate } in &op.gemms {
             ensure!((weight.outputs, weight.inputs) == (outputs, inputs), "the weights differ in shape");
             let (input_rows, channels, rows) = op.window.map_or((input.rows(), inputs, input.rows()), |window| {
                 (window.size.iter().product(), inputs / Window::TAPS, window.output_size().iter().product())
             });
             ensure!(weight.quantised == first.weight.quantised, "only one of the weights is quantised");
             if weight.quantised {
-                quantised_product(op, product)?;
+                quantised_gemm(op, gemm)?;
             }
             if weight.quantised && !op.streams_weights {
                 ensure!(output.dtype() == first.output.dtype(), "the outputs differ in type");

@@ -21,15 +21,15 @@ fn matrix(tensor: &Tensor) -> String {
 }
 
 fn linear(op: &Linear) -> (String, usize, usize) {
-    let Weight { outputs, inputs, .. } = op.products[0].weight;
-    let rows: Vec<_> = op.products.iter().map(|product| product.output.rows()).collect();
-    let moved = |product: &Product| {
-        product.weight.packed.dtype().bytes() * outputs * inputs
-            + bytes(&product.input)
-            + bytes(&product.output) * (1 + usize::from(op.accumulate))
+    let Weight { outputs, inputs, .. } = op.gemms[0].weight;
+    let rows: Vec<_> = op.gemms.iter().map(|gemm| gemm.output.rows()).collect();
+    let moved = |gemm: &Gemm| {
+        gemm.weight.packed.dtype().bytes() * outputs * inputs
+            + bytes(&gemm.input)
+            + bytes(&gemm.output) * (1 + usize::from(op.accumulate))
     };
     let shape = format!("{} x {outputs} x {inputs}", rows.iter().map(usize::to_string).collect::<Vec<_>>().join("+"));
-    (shape, 2 * rows.iter().sum::<usize>() * outputs * inputs, op.products.iter().map(moved).sum())
+    (shape, 2 * rows.iter().sum::<usize>() * outputs * inputs, op.gemms.iter().map(moved).sum())
 }
 
 /// `per_coefficient` and `per_pixel` are bytes; `points` is the size of the transform.

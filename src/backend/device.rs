@@ -1,6 +1,8 @@
 //! The handle through which everything above the backends allocates, copies and runs.
 
 use std::cell::Cell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
 use super::check::check;
-use super::ops::Op;
+use super::ops::{Op, Quantise};
 use super::tuning::OpLog;
 use super::{Backend, DType, KernelChoice, KernelSet, Program, Quantization, Tensor, Variant, cpu, cuda, dry_run};
 
@@ -233,13 +235,39 @@ impl Device {
         if let Some((log, cuda)) = self.log.as_ref().zip(self.backend.as_cuda()) {
             ops.iter().for_each(|op| log.note(op, cuda.candidates(op)));
         }
-        let has_one_kernel = |op: &Op| self.variants(op).first().is_some_and(|variant| variant.kernel.is_some());
-        let split = |op| match &op {
-            Op::Fused(pair) if !has_one_kernel(&op) => pair.parts().into(),
-            _ => vec![op],
-        };
-        let ops: Vec<_> = ops.into_iter().flat_map(split).collect();
+        let (mut runnable, mut scratch) = (Vec::new(), HashMap::new());
+        for op in ops {
+            match (&op, self.variants(&op).first().and_then(|variant| variant.kernel)) {
+                (Op::Fused(pair), None) => runnable.extend(pair.parts()),
+                (_, None) if self.backend.as_cuda().is_some() => {
+                    runnable.extend(self.quantising_apart(op, &mut scratch)?)
+                }
+                _ => runnable.push(op),
+            }
+        }
+        let ops = runnable;
         Ok(Program { device: self.clone(), executable: self.backend.compile(&ops)?, ops })
+    }
+
+    /// For an op whose kernels that write quantised rows are all missing: it writes plain rows, which are then quantised.
+    /// The ops of a program run in order, so they can share `scratch`.
+    fn quantising_apart(&self, mut op: Op, scratch: &mut HashMap<[usize; 3], Tensor>) -> Result<Vec<Op>> {
+        let mut outputs = match &mut op {
+            Op::Norm(norm) => vec![(norm.input.cols(), &mut norm.output)],
+            Op::Attention(attention) => vec![(attention.heads.query_width(), &mut attention.output)],
+            Op::Linear(op) => op.gemms.iter_mut().map(|gemm| (gemm.weight.outputs, &mut gemm.output)).collect(),
+            _ => Vec::new(),
+        };
+        outputs.retain(|(_, output)| output.dtype() == DType::E4m3);
+        let mut quantisers = Vec::new();
+        for (index, (cols, output)) in outputs.into_iter().enumerate() {
+            let plain = match scratch.entry([index, output.rows(), cols]) {
+                Entry::Occupied(known) => known.get().clone(),
+                Entry::Vacant(slot) => slot.insert(self.zeros(self.activation_type(), output.rows(), cols)?).clone(),
+            };
+            quantisers.push(Op::Quantise(Quantise { input: plain.clone(), output: std::mem::replace(output, plain) }));
+        }
+        Ok([op].into_iter().chain(quantisers).collect())
     }
 
     /// The device time of `runs` device-to-device copies of `bytes`: the yardstick for memory-bound kernels.

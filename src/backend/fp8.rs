@@ -1,4 +1,4 @@
-//! The e4m3 number format, and the quantised rows that FP8 products read.
+//! The e4m3 number format, and the quantised rows that FP8 GEMMs read.
 //!
 //! A quantised row is a code for each value, then an f32 scale for each [`SCALE_BLOCK`] of them, then padding. The last
 //! block may be partial. No scale spans rows, so a row's bits do not depend on its batch.
@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-/// The values that share a scale: one step of a product's pipeline, and one head of the MMDiT.
+/// The values that share a scale: one step of a GEMM's pipeline, and one head of the MMDiT.
 pub const SCALE_BLOCK: usize = 128;
 pub(super) const LARGEST: f32 = 448.0;
 const NAN_CODE: u32 = 0x7f;

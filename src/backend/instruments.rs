@@ -24,7 +24,7 @@ pub struct OpRecord {
     pub bytes: f64,
 }
 
-/// From now on kernels are launched one by one, with no graphs and no overlap, so that a profiler sees each alone.
+/// From now on kernels are launched one by one, with no graphs and no PDL, so that a profiler sees each alone.
 pub fn enforce_eager() {
     EAGER.store(true, Relaxed);
 }

@@ -8,12 +8,12 @@ use super::answer::{Answer, Failure};
 use super::job::{Options, print};
 use super::results::{cannot_write, check_output, open_finished};
 use super::row::Row;
-use super::{Job, Tally};
+use super::{Batch, Tally};
 use crate::engine::{Inspector, MemoryPlan, Platform, Sampling};
 use crate::panics::contained;
 use crate::staging;
 
-impl Job {
+impl Batch {
     /// Prints an error row for each bad row. The tally has the good ones as left to run.
     pub fn dry_run(&self) -> Result<Tally> {
         let Options { input, output, resume, .. } = &self.options;

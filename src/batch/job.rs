@@ -63,7 +63,7 @@ fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(seconds)?)
 }
 
-pub struct Job {
+pub struct Batch {
     pub options: Options,
     pub model: Model,
     /// For OpenAI's responses.
@@ -73,7 +73,7 @@ pub struct Job {
     pub tell: Tell,
 }
 
-impl Job {
+impl Batch {
     /// `catch_signals` is called once the model is loaded; until then there is nothing to drain. A stop is an error.
     pub fn run(&self, catch_signals: impl FnOnce() -> Result<Arc<AtomicBool>>) -> Result<Tally> {
         let Options { input, output, out, limit, row_timeout, resume, .. } = &self.options;

@@ -24,7 +24,7 @@ mod signals;
 mod tests;
 
 pub use input::Shard;
-pub use job::{Job, Options};
+pub use job::{Batch, Options};
 pub use merge::merge;
 pub use progress::Tally;
 pub use results::Resume;

@@ -15,7 +15,7 @@ use super::answer::{Answer, Failure};
 use super::pictures::PictureHashes;
 use super::prepare::{Finish, Preparer};
 use super::row::{Label, Row};
-use crate::engine::{Event, Output, Service, Submission, Work, WrittenToken};
+use crate::engine::{Event, GeneratedToken, Output, Service, Submission, Work};
 use crate::panics::contained;
 use crate::staging::is_out_of_space;
 
@@ -38,7 +38,7 @@ enum Stage {
     Hashed(PictureHashes),
     Prepared(Result<(Work, Finish)>),
     Started,
-    Ran(Result<Output>, Vec<WrittenToken>, Finish),
+    Ran(Result<Output>, Vec<GeneratedToken>, Finish),
     Finished(Result<Value>),
 }
 
@@ -152,7 +152,7 @@ impl Flights<'_> {
                             _ = report.send((line, Stage::Ran(output, mem::take(&mut tokens), finish)));
                         }
                     }
-                    Event::Deferred | Event::Thought(_) | Event::Step => {}
+                    Event::Preempted | Event::Thought(_) | Event::Step => {}
                 }));
                 return None;
             }

@@ -10,7 +10,7 @@ use super::fields::Taker;
 use super::files::{Folders, location};
 use super::row::Row;
 use crate::digest::Digest;
-use crate::engine::{Edit, Output, Work, WrittenToken};
+use crate::engine::{EditOutput, EditRequest, GeneratedToken, Output, Request, Work};
 use crate::openai::{ChatRequest, Deployment};
 use crate::picture::{self, Destination};
 use crate::solver::{EditReport, Overrides, Problem, Report, prepare_folder};
@@ -19,7 +19,7 @@ use crate::tasks::Level;
 const CHAT_URL: &str = "/v1/chat/completions";
 
 /// Turns the output of a row's work into its result, and writes its picture if it has one.
-pub type Finish = Box<dyn FnOnce(Output, &[WrittenToken]) -> Result<Value> + Send>;
+pub type Finish = Box<dyn FnOnce(Output, &[GeneratedToken]) -> Result<Value> + Send>;
 
 /// All that a row's result depends on besides the row.
 pub struct Preparer {
@@ -50,19 +50,14 @@ impl Preparer {
         fields.finish()?;
         let (prompt, manifest, platform) =
             (prompt.as_deref(), &self.deployment.model.manifest, self.deployment.platform);
-        let level = level.map(|text| one_level(&text).context("bad level")).transpose()?;
+        let level = level.map(|text| Level::parse_one(&text).context("bad level")).transpose()?;
         let problem = match (level, image.map(|name| picture::open(self.folders.pictures.join(name))).transpose()?) {
             (Some(level), None) => Problem::level(level, prompt, manifest, &overrides),
             (None, Some(picture)) => Problem::picture(picture, prompt, manifest, &overrides),
             (Some(level), Some(picture)) => Problem::known_picture(level, picture, prompt, manifest, &overrides),
             (None, None) => bail!("a row needs a level or an image"),
         }?;
-        let work = Work::Episode(problem.request());
-        let finish = move |output, _: &[WrittenToken]| {
-            let Output::Episode(outcome) = output else { bail!("not an episode's output") };
-            as_json(&Report::new(&problem, &outcome, platform))
-        };
-        Ok((work, Box::new(finish)))
+        Ok(erased(problem.request(), move |output| as_json(&Report::new(&problem, &output, platform))))
     }
 
     fn edit(&self, mut fields: Taker, overrides: Overrides) -> Result<(Work, Finish)> {
@@ -71,7 +66,7 @@ impl Preparer {
             (None, Some(names)) => names,
             _ => bail!("an edit needs either an image or a list of images"),
         };
-        let (prompt, output) = (fields.required("prompt")?, fields.required::<PathBuf>("output")?);
+        let (prompt, output) = (fields.required::<String>("prompt")?, fields.required::<PathBuf>("output")?);
         let (width, height) = (fields.optional("width")?, fields.optional("height")?);
         let settings = fields.overlay(overrides.flow)?.apply(self.deployment.model.manifest.settings().flow)?;
         fields.finish()?;
@@ -84,18 +79,17 @@ impl Preparer {
         );
         let is_read = self.all_pictures.as_ref().is_some_and(|pictures| pictures.contains(&place));
         ensure!(!is_read, "the output {output:?} is a picture that another row reads");
-        Edit::check_picture_count(paths.len())?;
+        EditRequest::check_picture_count(paths.len())?;
         let pictures = picture::open_all(&paths)?;
 
         let (warnings, platform) = (self.deployment.model.manifest.untrained_flow(&settings), self.deployment.platform);
-        let work = Work::Edit(Edit { pictures, prompt, width, height, settings: settings.clone(), noise: None });
-        let finish = move |output, _: &[WrittenToken]| {
-            let Output::Edit(edited) = output else { bail!("not an edit's output") };
+        let request = EditRequest { width, height, ..EditRequest::new(pictures, prompt, settings.clone()) };
+        let finish = move |edited: EditOutput| {
             destination.path().parent().map(prepare_folder).transpose()?;
             if may_replace { destination.save(&edited.picture) } else { destination.save_new(&edited.picture) }?;
             as_json(&EditReport::new(destination.path(), &edited, platform, settings, warnings))
         };
-        Ok((work, Box::new(finish)))
+        Ok(erased(request, finish))
     }
 
     fn chat(&self, mut fields: Taker, seed: u64) -> Result<(Work, Finish)> {
@@ -122,11 +116,9 @@ impl Preparer {
     }
 }
 
-fn one_level(text: &str) -> Result<Level> {
-    match <[Level; 1]>::try_from(Level::parse_all(text)?) {
-        Ok([level]) => Ok(level),
-        Err(levels) => bail!("it holds {} levels, and a row takes one", levels.len()),
-    }
+/// Rows of all kinds share one pipeline.
+fn erased<R: Request>(request: R, finish: impl FnOnce(R::Output) -> Result<Value> + Send + 'static) -> (Work, Finish) {
+    (request.into_work(), Box::new(move |output, _| finish(R::downcast(output)?)))
 }
 
 /// By way of text, since `to_value` would widen an `f32` of 0.1 to 0.10000000149011612.

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use crate::batch::{self, Batch, Options, Tally};
+use crate::weights::Hub;
 use anyhow::Result;
-use specflow::batch::{self, Job, Options, Tally};
-use specflow::weights::Hub;
 
 use super::model::{ModelArguments, ServiceArguments};
 use super::{printable, tell};
@@ -45,7 +45,8 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
     // A branch that has moved on would be another model than the one that made the results so far.
     let hub = if options.resumes() { Hub::from_environment().without_updates() } else { Hub::from_environment() };
     let (model_name, model) = (model.name().into(), model.open_from(&hub, options.overrides.mode)?);
-    let job = Job { options: options.clone(), model, model_name, devices, limits, tell: |line| tell(printable(line)) };
+    let job =
+        Batch { options: options.clone(), model, model_name, devices, limits, tell: |line| tell(printable(line)) };
     if *dry_run { job.dry_run() } else { job.run(batch::stop_on_signals) }.map(conclude)
 }
 

@@ -2,16 +2,14 @@
 
 use std::path::PathBuf;
 
+use crate::digest::random_seed;
+use crate::engine::{Ending, GenerateRequest, Model, Sampling};
+use crate::picture;
+use crate::weights::{Folder, Lora};
 use anyhow::Result;
-use specflow::digest::random_seed;
-use specflow::engine::{Ending, Model, Sampling, Turn};
-use specflow::picture;
-use specflow::weights::{Folder, Lora};
 
 use super::model::{DeviceArguments, QuantizationArguments};
 use super::{print, print_json, print_piece_or_exit, printable};
-
-const DEFAULT_MAX_TOKENS: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -79,9 +77,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     model.quantization = arguments.precision.quantization;
     let mut engine = device.load(&model)?;
     let (sampling, seed) = (arguments.sampling(engine.sampling()), seed.unwrap_or_else(random_seed));
-    let turn =
-        Turn { seed, ..Turn::new(pictures, prompt, sampling, sampling.max_new_tokens.unwrap_or(DEFAULT_MAX_TOKENS)) };
-    let reply = engine.reply(turn, |piece| {
+    let turn = GenerateRequest { seed, ..GenerateRequest::new(pictures, prompt, sampling, sampling.max_tokens()) };
+    let reply = engine.generate(turn, |piece| {
         if !json {
             print_piece_or_exit(printable(piece), 0);
         }

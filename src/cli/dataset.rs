@@ -3,9 +3,9 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::dataset::{Dataset, Options};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish};
-use specflow::dataset::{Dataset, Options};
 
 use super::unless_reader_left;
 

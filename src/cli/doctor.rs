@@ -1,8 +1,8 @@
 //! `specflow doctor`.
 
+use crate::backend::Diagnosis;
 use anyhow::Result;
 use indicatif::HumanBytes;
-use specflow::backend::Diagnosis;
 
 use super::{print, print_json};
 

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
+use crate::engine::EditRequest;
+use crate::picture;
+use crate::solver::{EditReport, FlowOverrides};
+use crate::weights::Folder;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use same_file::is_same_file;
-use specflow::engine::Edit;
-use specflow::picture;
-use specflow::solver::{EditReport, FlowOverrides};
-use specflow::weights::Folder;
 
 use super::model::{DeviceArguments, FlowModelArguments};
 use super::{Overwrite, print, print_json, warn};
@@ -27,10 +27,10 @@ pub struct Arguments {
     /// Where to write the result: a .png, .jpg or .webp
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Of the result [default: that of the last picture, fitted to about a megapixel]
+    /// The width of the result [default: that of the last picture, fitted to about a megapixel]
     #[arg(short = 'W', long, value_parser = clap::value_parser!(u32).range(1..))]
     width: Option<u32>,
-    /// Likewise
+    /// The height of the result [default: that of the last picture, fitted to about a megapixel]
     #[arg(short = 'H', long, value_parser = clap::value_parser!(u32).range(1..))]
     height: Option<u32>,
     /// Print one JSON object
@@ -49,7 +49,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { model, image, prompt, output, width, height, json, overwrite, adapters, overrides, device } =
         arguments;
-    Edit::check_picture_count(image.len())?;
+    EditRequest::check_picture_count(image.len())?;
     overwrite.check(image.iter().find(|input| is_same_file(input, output).unwrap_or(false)).cloned())?;
     let pictures = picture::open_all(image)?;
     let destination = picture::Destination::new(output.clone())?;
@@ -59,7 +59,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let settings = overrides.apply(model.manifest.settings().flow)?;
     let warnings = model.manifest.untrained_flow(&settings);
     warn(&warnings);
-    let edit = Edit {
+    let edit = EditRequest {
         pictures,
         prompt: prompt.clone(),
         width: *width,

@@ -6,14 +6,14 @@ use std::fmt::Display;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
+use crate::engine::Model;
+use crate::evaluation::benchmark::{BenchmarkFlags, Source, question_settings};
+use crate::evaluation::{FailedLevels, Levels, Progress, Runner};
+use crate::solver::Overrides;
+use crate::tasks::{Family, Size, Task};
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use specflow::engine::Model;
-use specflow::evaluation::benchmark::{BenchmarkFlags, Source, question_settings};
-use specflow::evaluation::{FailedLevels, Levels, Progress, Runner};
-use specflow::solver::Overrides;
-use specflow::tasks::{Family, Size, Task};
 
 use super::model::{ModelArguments, ServiceArguments};
 use super::{print_json, print_piece, printable, tell};

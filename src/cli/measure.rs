@@ -3,17 +3,17 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use specflow::backend::{TunedShape, instruments};
-use specflow::engine::{Engine, FlowSettings, Model};
-use specflow::flow::Schedule;
-use specflow::measure::{Benchmark, Ceilings, Profile, Target, Workload, roofline_svg, write_trace};
-use specflow::solver::{FlowOverrides, prepare_folder};
-use specflow::staging;
-use specflow::weights::Folder;
+use crate::backend::{TunedShape, instruments};
+use crate::engine::{Engine, FlowSettings, Model};
+use crate::flow::Schedule;
+use crate::measure::{Benchmark, Ceilings, Profile, Target, Workload, roofline_svg, write_trace};
+use crate::solver::{FlowOverrides, prepare_folder};
+use crate::staging;
+use crate::weights::Folder;
+use anyhow::{Context, Result};
 
 use super::model::{DeviceArguments, ModelArguments};
-use super::{Overwrite, print, print_json};
+use super::{Overwrite, print, print_json, tell};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Shape {
@@ -73,29 +73,41 @@ pub struct BenchArguments {
     /// The --json output of an earlier run of the same workload, to compare with
     #[arg(long, value_name = "FILE")]
     compare: Option<PathBuf>,
+    /// Exit 1 if the target's median is more than this many percent above that of --compare
+    #[arg(long, value_name = "PERCENT", requires = "compare")]
+    fail_if_slower: Option<f32>,
     #[command(flatten)]
     subject: Subject,
 }
 
-pub fn bench(arguments: &BenchArguments) -> Result<()> {
-    let BenchArguments { target, runs, compare, subject } = arguments;
+/// Returns whether the run is as fast as it must be.
+pub fn bench(arguments: &BenchArguments) -> Result<bool> {
+    let BenchArguments { target, runs, compare, fail_if_slower, subject } = arguments;
+    let (model, flow) = subject.open(*target)?;
     let read = |path: &PathBuf| -> Result<Benchmark> {
         let saved: Benchmark = serde_json::from_str(&encoding_rs::UTF_8.decode(&fs::read(path)?).0)?;
-        ensure!(
-            (saved.target, &saved.workload) == (*target, &subject.workload),
-            "it timed another target or other sizes"
-        );
-        Ok(saved)
+        saved.check_same_work(*target, &subject.workload, &model, &flow).map(|()| saved)
     };
     let saved = compare
         .as_ref()
         .map(|path| read(path).with_context(|| format!("cannot compare with {}", path.display())))
         .transpose()?;
-    let (model, flow) = subject.open(*target)?;
     let result = Benchmark::run(*target, &subject.workload, model, &flow, subject.device.choose(), usize::from(*runs))?;
-    let speed_up = |index: usize| Some(saved.as_ref()?.figures.get(index)?.median / result.figures[index].median);
-    if subject.json {
-        let mut fields = serde_json::to_value(&result)?;
+    print_benchmark(&result, saved.as_ref(), subject.json)?;
+    let Some((saved, percent)) = saved.zip(*fail_if_slower) else { return Ok(true) };
+    let slowdown = 100.0 * (result.figures[0].median / saved.figures[0].median - 1.0);
+    let is_fast_enough = slowdown <= f64::from(percent);
+    if !is_fast_enough {
+        tell(format_args!("it takes {slowdown:.1}% longer than the saved run, and {percent}% is allowed"));
+    }
+    Ok(is_fast_enough)
+}
+
+fn print_benchmark(result: &Benchmark, saved: Option<&Benchmark>, as_json: bool) -> Result<()> {
+    let Benchmark { target, workload, runs, .. } = result;
+    let speed_up = |index: usize| Some(saved?.figures.get(index)?.median / result.figures[index].median);
+    if as_json {
+        let mut fields = serde_json::to_value(result)?;
         fields["speed_up"] = speed_up(0).into();
         return print_json(&fields);
     }
@@ -104,7 +116,7 @@ pub fn bench(arguments: &BenchArguments) -> Result<()> {
         "{}{}{weights}, batch {}, {runs} runs\n{:<14}{:>10}{:>10}{:>10}",
         result.device,
         result.quantization.remark(),
-        subject.workload.batch,
+        workload.batch,
         "ms",
         "median",
         "min",
@@ -118,10 +130,9 @@ pub fn bench(arguments: &BenchArguments) -> Result<()> {
         ))?;
     }
     match target {
-        Target::Hop => print(format_args!(
-            "{:.2} hops a second",
-            1e3 * f64::from(subject.workload.batch) / result.figures[0].median
-        )),
+        Target::Hop => {
+            print(format_args!("{:.2} hops a second", 1e3 * f64::from(workload.batch) / result.figures[0].median))
+        }
         _ => Ok(()),
     }
 }

@@ -7,19 +7,19 @@ mod doctor;
 mod edit;
 mod eval;
 mod measure;
-mod model;
+pub(crate) mod model;
 mod output;
 mod serve;
 mod solve;
 mod sweep;
 mod trace;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
+use crate::backend::{KernelChoice, instruments};
 use anyhow::{Result, ensure};
 use clap::Parser;
-use specflow::backend::{KernelChoice, instruments};
 
 use self::output::*;
 
@@ -35,7 +35,7 @@ struct Arguments {
     /// Write a Chrome trace of every op, for Perfetto. Ops then run one by one, which is slower
     #[arg(long, global = true, value_name = "FILE", help_heading = "Profiling")]
     trace: Option<PathBuf>,
-    /// Launch kernels one by one, with no CUDA graphs and no overlap, for Nsight
+    /// Launch kernels one by one, with no CUDA graphs and no PDL, for Nsight
     #[arg(long, global = true, help_heading = "Profiling")]
     enforce_eager: bool,
     #[command(flatten)]
@@ -83,7 +83,7 @@ fn dispatch(command: Command) -> Result<bool> {
         Command::Dataset(arguments) => dataset::run(arguments).map(|()| true),
         Command::Edit(arguments) => edit::run(&arguments).map(|()| true),
         Command::Chat(arguments) => chat::run(&arguments).map(|()| true),
-        Command::Bench(arguments) => measure::bench(&arguments).map(|()| true),
+        Command::Bench(arguments) => measure::bench(&arguments),
         Command::Profile(arguments) => measure::profile(&arguments).map(|()| true),
         Command::Tune(arguments) => measure::tune(&arguments).map(|()| true),
         Command::Serve(arguments) => serve::run(arguments).map(|()| true),
@@ -101,13 +101,14 @@ fn run(Arguments { command, trace, enforce_eager, kernels }: Arguments) -> Resul
     trace::record(&path, || dispatch(command))
 }
 
-pub fn main() -> ExitCode {
-    match run(Arguments::parse()) {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => NOT_SOLVED.into(),
+/// Runs a command line, whose first word is the program's name. Returns the exit status.
+pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
+    match run(Arguments::parse_from(words)) {
+        Ok(true) => 0,
+        Ok(false) => NOT_SOLVED,
         Err(error) => {
             tell(format_args!("error: {error:#}"));
-            BAD_INPUT.into()
+            BAD_INPUT
         }
     }
 }

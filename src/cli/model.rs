@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use crate::backend::{Availability, DeviceId, Quantization};
+use crate::engine::{Engine, Limits, Mode, Model};
+use crate::weights::{Folder, Hub, Lora};
 use anyhow::{Context, Result, ensure};
-use specflow::backend::{Availability, DeviceId, Quantization};
-use specflow::engine::{Engine, Limits, Mode, Model};
-use specflow::weights::{Folder, Hub, Lora};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum DeviceChoice {

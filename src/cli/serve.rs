@@ -1,9 +1,9 @@
 //! `specflow serve`.
 
+use crate::digest::random_seed;
+use crate::server::{Options, Server};
+use crate::solver::Overrides;
 use anyhow::Result;
-use specflow::digest::random_seed;
-use specflow::server::{Options, Server};
-use specflow::solver::Overrides;
 
 use super::model::{ModelArguments, ServiceArguments};
 use super::{print, warn};

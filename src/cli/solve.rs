@@ -2,12 +2,10 @@
 
 use std::path::PathBuf;
 
+use crate::engine::{EpisodeRequest, FinishReason};
+use crate::solver::{Overrides, Problem, Report, View, first_artifact, prepare_folder, write_artifacts, write_route};
 use anyhow::Result;
 use indicatif::HumanBytes;
-use specflow::engine::{FinishReason, Request};
-use specflow::solver::{
-    Overrides, Problem, Report, View, first_artifact, prepare_folder, write_artifacts, write_route,
-};
 
 use super::model::{DeviceArguments, ModelArguments};
 use super::{Overwrite, print, print_json, print_piece_or_exit, printable, warn};
@@ -51,7 +49,7 @@ pub fn run(arguments: &Arguments) -> Result<bool> {
     warn(&problem.warnings);
 
     let (mut hops, mut printed) = (0.., Ok(()));
-    let request = Request { record: out.is_some(), record_steps: *each_step, ..problem.request() };
+    let request = EpisodeRequest { record_pictures: out.is_some(), record_steps: *each_step, ..problem.request() };
     let outcome = engine.run(request, |thought| {
         let line = format!("{:>3}  {}", hops.next().unwrap_or(0), printable(thought).replace('\n', "\n     "));
         match (json, out) {

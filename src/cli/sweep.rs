@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::evaluation::sweep::{Axes, Plan, Sweep};
 use anyhow::Result;
-use specflow::evaluation::sweep::{Axes, Plan, Sweep};
 
 use super::eval::{Bar, one_at_a_time};
 use super::model::ServiceArguments;

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use crate::backend::instruments;
+use crate::measure::write_trace;
+use crate::staging;
 use anyhow::{Context, Result, ensure};
-use specflow::backend::instruments;
-use specflow::measure::write_trace;
-use specflow::staging;
 
 use super::tell;
 

@@ -32,7 +32,7 @@ pub enum Sample {
 
 /// One hop. A picture is a file's name or a data URL.
 #[derive(Serialize)]
-pub(super) struct Row {
+pub(super) struct TrainingExample {
     episode: u64,
     hop: usize,
     task: Task,
@@ -66,11 +66,11 @@ pub(super) struct Episode<'a> {
 
 impl Episode<'_> {
     /// Hands `take` every row in order.
-    pub fn rows(&self, store: impl Store, mut take: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+    pub fn rows(&self, store: impl Store, mut take: impl FnMut(&TrainingExample) -> Result<()>) -> Result<()> {
         let mut row = self.first_row(&store)?;
         if self.style == Style::Whole {
             let (thought, route) = self.level.expert_answer();
-            return take(&Row { thought: Some(thought), after: Some(store(1, &route)?), ..row });
+            return take(&TrainingExample { thought: Some(thought), after: Some(store(1, &route)?), ..row });
         }
         for hop in self.level.expert_hops() {
             (row.thought, row.guide) = (Some(self.thought(&hop)), hop.guide());
@@ -83,7 +83,7 @@ impl Episode<'_> {
     }
 
     /// One random hop. Rows of one episode are so alike that a batch learns more from one each of many.
-    pub fn sample(&self, sample: Sample, dice: &mut Dice, store: impl Store) -> Result<Row> {
+    pub fn sample(&self, sample: Sample, dice: &mut Dice, store: impl Store) -> Result<TrainingExample> {
         let (count, mut hops) = (self.level.expert_hops().count(), self.level.expert_hops());
         let index = match sample != Sample::Flow && dice.chance(ENDING_SHARE) {
             true => count - 1 - dice.below(count.min(2)),
@@ -92,7 +92,7 @@ impl Episode<'_> {
         let mut previous = None;
         let trace = hops.by_ref().take(index).map(|hop| self.thought(previous.insert(hop))).collect();
         let hop = hops.next().expect("the index is below the count");
-        let mut row = Row { hop: index, trace, ..self.first_row(&store)? };
+        let mut row = TrainingExample { hop: index, trace, ..self.first_row(&store)? };
         if index > 0 {
             row.before = store(index, &hop.before.draw())?;
         }
@@ -108,16 +108,16 @@ impl Episode<'_> {
         let after = hop.after().map(|board| store(index + 1, &board.draw())).transpose()?;
         // No controller is to learn a detour.
         let thought = Some(self.thought(&hop)).filter(|thought| *thought == experts);
-        Ok(Row { thought, guide: hop.guide(), after, ..row })
+        Ok(TrainingExample { thought, guide: hop.guide(), after, ..row })
     }
 
     fn thought(&self, hop: &Hop) -> String {
         hop.thought(self.style == Style::Detail)
     }
 
-    fn first_row(&self, store: &impl Store) -> Result<Row> {
+    fn first_row(&self, store: &impl Store) -> Result<TrainingExample> {
         let (task, first) = (self.level.task(), store(0, &self.level.draw())?);
-        Ok(Row {
+        Ok(TrainingExample {
             episode: self.number,
             hop: 0,
             task,

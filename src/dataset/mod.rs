@@ -14,7 +14,7 @@ use image::codecs::png::{CompressionType, FilterType, PngEncoder};
 use itertools::iproduct;
 use rayon::prelude::*;
 
-use self::episode::{Episode, Row};
+use self::episode::{Episode, TrainingExample};
 pub use self::episode::{Sample, Style};
 use crate::digest::Digest;
 use crate::tasks::{self, Dice, Family, Level, Size, Split, Task};
@@ -157,7 +157,7 @@ impl Dataset {
                 .generate(seed, number, |level| level.split() == split && !excluded.contains(&level.digest()))?,
         };
         let (episode, mut lines) = (Episode { number, level, style }, Vec::new());
-        let mut add = |row: &Row| {
+        let mut add = |row: &TrainingExample| {
             serde_json::to_writer(&mut lines, row)?;
             Ok(writeln!(lines)?)
         };

@@ -12,18 +12,18 @@ use crate::flow::Detail;
 use crate::models::prompt::{Picture, Prompt, Prompter};
 
 /// What a hop is to draw.
-pub(super) struct Brief<'a> {
+pub(super) struct ConditionInputs<'a> {
     pub text: String,
-    /// The canvas's pictures, for a text encoder that looks at them.
+    /// The flow state's pictures, for a text encoder that looks at them.
     pub pictures: &'a [Arc<RgbImage>],
     pub detail: Detail,
     /// Of the new latent, when it starts from noise. The default is the size of the last one.
     pub size: Option<[usize; 2]>,
 }
 
-/// A [`Brief`] that is ready for the device.
+/// A [`ConditionInputs`] that is ready for the device.
 #[derive(Clone)]
-pub(super) struct Commission {
+pub(super) struct Conditions {
     /// The guide, then the null text, unless it needs no encoding.
     pub conditions: [Option<(String, Arc<Prompt>)>; 2],
     pub detail: Detail,
@@ -82,12 +82,12 @@ impl Conditioner {
     }
 
     /// `encoded` are the texts of the last hop's conditions. Without pictures those serve again.
-    pub(super) fn commission(
+    pub(super) fn tokenise(
         &self,
-        Brief { text, pictures, detail, size }: Brief,
+        ConditionInputs { text, pictures, detail, size }: ConditionInputs,
         settings: &FlowSettings,
         encoded: [Option<&str>; 2],
-    ) -> Result<Commission> {
+    ) -> Result<Conditions> {
         let area = self.picture_area.filter(|_| settings.resize);
         let shrink = |picture: &Arc<RgbImage>| {
             self.prompter.picture(area.map_or_else(|| picture.clone(), |area| fit(picture, area).into()))
@@ -101,6 +101,6 @@ impl Conditioner {
                 .transpose()
         };
         let conditions = [condition(Some(&text), encoded[0])?, condition(settings.null_text(), encoded[1])?];
-        Ok(Commission { conditions, detail, size })
+        Ok(Conditions { conditions, detail, size })
     }
 }

@@ -1,17 +1,21 @@
 //! The rules of an episode: what the controller reads, what the flow draws, and when it ends. It launches nothing.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
 use image::RgbImage;
 
 use super::chat::Chat;
-use super::conditions::Brief;
-use super::draft::{Assignment, Draft};
-use super::intake::Intake;
+use super::conditions::ConditionInputs;
+use super::decode_state::{DecodeInputs, DecodeState};
 use super::job::Next;
+use super::preprocessor::Preprocessor;
 use super::sizing::fit;
-use super::{Condition, Cost, FinishReason, Hop, Mode, Outcome, Recording, Request, Settings, StepRecording, Thought};
+use super::{
+    Condition, Cost, EpisodeOutput, EpisodeRequest, FinishReason, Hop, Mode, Recording, Settings, StepRecording,
+    Thought,
+};
 use crate::models::chat_template::Part;
 use crate::models::latent::Latent;
 use crate::models::prompt::Picture;
@@ -28,6 +32,7 @@ pub(super) struct Episode {
     query: String,
     choices: Vec<String>,
     forced_thoughts: Vec<String>,
+    forced_pictures: BTreeMap<usize, Arc<RgbImage>>,
     record: bool,
     /// If they are to be recorded.
     steps: Option<Vec<StepRecording>>,
@@ -48,15 +53,16 @@ pub(super) struct Episode {
 
 impl Episode {
     /// `picture` is the request's as a workspace. The controller sees at most `view_area` pixels of it.
-    pub fn new(request: Request, picture: Arc<RgbImage>, view_area: Option<u32>) -> Self {
-        let Request { query, settings, choices, record, record_steps, forced_thoughts, .. } = request;
+    pub fn new(request: EpisodeRequest, picture: Arc<RgbImage>, view_area: Option<u32>) -> Self {
+        let EpisodeRequest { query, settings, choices, record, record_pictures, record_steps, .. } = request;
         Self {
             views: Vec::new(),
             settings,
             query,
             choices,
-            forced_thoughts,
-            record,
+            forced_thoughts: request.forced_thoughts,
+            forced_pictures: request.forced_pictures,
+            record: record || record_pictures,
             steps: record_steps.then(Vec::new),
             view_area,
             picture,
@@ -99,7 +105,7 @@ impl Episode {
     }
 
     /// The whole prompt is tokenised anew, because tokens can merge across thoughts. The cache then finds what is new.
-    pub fn next_thought(&self, chat: &Chat) -> Result<Assignment> {
+    pub fn next_thought(&self, chat: &Chat) -> Result<DecodeInputs> {
         let lines = self.lines();
         let trace = lines.concat();
         let parts = match self.settings.mode {
@@ -120,13 +126,13 @@ impl Episode {
         let max_tokens = allowed.iter().map(Vec::len).max().unwrap_or(self.settings.max_thought_tokens);
         let prompt = chat.prompt(&[(Role::User, parts)], &self.views)?;
         prompt.room(max_tokens, chat.max_model_len)?;
-        Ok(Assignment { prompt: prompt.into(), max_tokens, allowed })
+        Ok(DecodeInputs { prompt: prompt.into(), max_tokens, allowed })
     }
 
     /// How many of the cached tokens the next prompt can use. The thought's own are not among them: there it stands
     /// elsewhere, inside the user's turn.
-    pub fn lasting_tokens(&self, draft: &Draft) -> usize {
-        let mut keys = draft.sequence.keys().iter();
+    pub fn lasting_tokens(&self, decode_state: &DecodeState) -> usize {
+        let mut keys = decode_state.sequence.keys().iter();
         let lasting = match self.settings.mode {
             Mode::Accumulate => keys.rposition(|key| key.text().is_none()).map(|last| last + 1),
             _ => keys.position(|key| key.text().is_none()),
@@ -173,13 +179,13 @@ impl Episode {
         }
     }
 
-    pub fn brief(&self) -> Brief<'_> {
+    pub fn condition_inputs(&self) -> ConditionInputs<'_> {
         let text = match (self.settings.mode, self.settings.condition) {
             (Mode::Image, _) => self.query.clone(),
             (_, Condition::Guide) => self.thought.guide.clone(),
             (_, Condition::Trace) => self.lines().concat(),
         };
-        Brief { text, pictures: std::slice::from_ref(&self.picture), detail: self.thought.detail, size: None }
+        ConditionInputs { text, pictures: std::slice::from_ref(&self.picture), detail: self.thought.detail, size: None }
     }
 
     pub fn records_steps(&self) -> bool {
@@ -193,23 +199,26 @@ impl Episode {
     }
 
     /// Takes the redrawn workspace.
-    pub fn see(&mut self, latent: Latent, picture: RgbImage, intake: &Intake) -> Result<Next> {
+    pub fn see(&mut self, latent: Latent, picture: RgbImage, preprocessor: &Preprocessor) -> Result<Next> {
+        let forced = self.forced_pictures.remove(&self.hops.len());
+        let next = if forced.is_some() { Next::Replace } else { Next::Write };
+        let picture = forced.unwrap_or_else(|| picture.into());
         let change = picture.iter().zip(self.picture.iter()).fold(0, |most, (new, old)| new.abs_diff(*old).max(most));
-        (self.picture, self.picture_changed) = (Arc::new(picture), change > UNCHANGED_LEVELS);
+        (self.picture, self.picture_changed) = (picture, change > UNCHANGED_LEVELS);
         self.keep_latent(Some(latent));
         if self.settings.mode == Mode::Image {
             self.add_hop(Hop::default(), Vec::new());
             self.finish_reason = Some(FinishReason::Done);
             return Ok(Next::End);
         }
-        self.show_picture(intake.chat()?).map(|()| Next::Write)
+        self.show_picture(preprocessor.chat()?).map(|()| next)
     }
 
     /// An episode that ends without a reason of its own has outgrown the context.
-    pub fn into_outcome(self, seconds: Cost, flops: Cost) -> Outcome {
+    pub fn into_outcome(self, seconds: Cost, flops: Cost) -> EpisodeOutput {
         let Self { hops, plan, picture, choices, .. } = self;
         let answer = self.thought.answer.filter(|answer| choices.is_empty() || choices.contains(answer));
-        Outcome {
+        EpisodeOutput {
             hops,
             steps: self.steps.unwrap_or_default(),
             plan,

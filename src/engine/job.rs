@@ -1,19 +1,17 @@
-//! Work under way, as a state machine that the scheduler can stop and resume at every pass.
-
-use std::sync::Arc;
+//! A running request, as a state machine that the scheduler can stop and resume at every pass.
 
 use anyhow::{Context, Error, Result, bail};
 use image::RgbImage;
 use itertools::Either;
 use rayon::prelude::*;
 
-use super::draft::Draft;
+use super::controller_runner::ControllerRunner;
+use super::decode_state::DecodeState;
 use super::episode::Episode;
-use super::intake::{Intake, NO_CONTROLLER, NO_FLOW, Prepared};
-use super::painter::{Canvas, Drawn, Painter};
-use super::writer::Writer;
+use super::flow_runner::{FlowOutput, FlowRunner, FlowState};
+use super::model_runner::ModelRunner;
+use super::preprocessor::{Prepared, Preprocessor};
 use super::*;
-use crate::models::latent::Latent;
 use crate::models::prompt::TooLong;
 
 /// The pass that a job waits for.
@@ -22,13 +20,13 @@ pub(super) enum Phase {
     /// Its pictures are to go to the device.
     Upload,
     /// Its next prompt is to be tokenised.
-    Compose,
+    TokenisePrompt,
     /// Its prompt is ready, and needs pages.
     Reserve,
     Prefill,
     Decode,
     /// Its next conditions are to be tokenised.
-    Commission,
+    TokeniseConditions,
     /// Its conditions are ready for the text encoder.
     Encode,
     Step,
@@ -41,9 +39,9 @@ impl Phase {
     pub fn charge(self, cost: &mut Cost, amount: f64) {
         cost.total += amount;
         *match self {
-            Self::Compose | Self::Reserve | Self::Prefill => &mut cost.prefill,
+            Self::TokenisePrompt | Self::Reserve | Self::Prefill => &mut cost.prefill,
             Self::Decode => &mut cost.decode,
-            Self::Commission | Self::Encode => &mut cost.text_encoder,
+            Self::TokeniseConditions | Self::Encode => &mut cost.text_encoder,
             Self::Step => &mut cost.flow,
             Self::Upload | Self::View | Self::Finished => &mut cost.view,
         } += amount;
@@ -56,76 +54,51 @@ pub(super) enum Next {
     Draw,
     /// The drawing goes on.
     Step,
+    /// The request's own picture replaces the one that was drawn.
+    Replace,
     End,
 }
 
-/// The networks that jobs run on. A model may lack either.
-pub(super) struct Crew {
-    pub writer: Option<Writer>,
-    pub painter: Option<Painter>,
-    pub intake: Arc<Intake>,
-}
-
-impl Crew {
-    pub fn new(writer: Option<Writer>, painter: Option<Painter>) -> Self {
-        let chat = writer.as_ref().map(|writer| writer.chat.clone());
-        let flow = painter.as_ref().map(|painter| (painter.geometry, painter.encoder.conditioner.clone()));
-        Self { writer, painter, intake: Intake { chat, flow }.into() }
-    }
-
-    pub fn writer(&mut self) -> Result<&mut Writer> {
-        self.writer.as_mut().context(NO_CONTROLLER)
-    }
-
-    pub fn painter(&mut self) -> Result<&mut Painter> {
-        self.painter.as_mut().context(NO_FLOW)
-    }
-
-    /// Frees the device memory that earlier passes have left, and that no job holds.
-    pub fn release_buffers(&mut self) {
-        self.writer.iter_mut().for_each(|writer| writer.model.release_buffers());
-        self.painter.iter_mut().for_each(Painter::release_buffers);
-    }
-}
-
-/// Work that waits for its turn.
-pub(super) struct Order {
-    pub ticket: Ticket,
+/// A request that has been preprocessed, and waits to be admitted.
+pub(super) struct QueuedRequest {
+    pub id: RequestId,
     pub prepared: Prepared,
-    /// If it has been deferred, how many events it had by then. Results are repeatable, so those would come again.
-    pub told: Option<usize>,
+    /// Set if it has been preempted. Its second run repeats this many events, which are not sent again.
+    pub events_sent: Option<usize>,
 }
 
 pub(super) struct Job {
     /// Kept, in case the job has to start again.
-    pub order: Order,
+    pub request: QueuedRequest,
     pub phase: Phase,
-    pub draft: Option<Draft>,
-    pub canvas: Option<Canvas>,
-    /// An edit is a canvas alone, and a reply a draft alone.
+    pub decode_state: Option<DecodeState>,
+    pub flow_state: Option<FlowState>,
+    /// An edit has only a flow state, and a generation only a decode state.
     episode: Option<Episode>,
     events: Vec<Event>,
     event_count: usize,
-    result: Option<Result<Product>>,
+    result: Option<Result<JobResult>>,
     pub seconds: Cost,
     flops: Cost,
 }
 
-enum Product {
+enum JobResult {
     Episode,
     Picture(Latent, RgbImage),
     Text(String, Ending),
 }
 
 impl Job {
-    pub fn new(order: Order, crew: &Crew) -> Self {
-        let Prepared { episode, text, sketch, seconds } = order.prepared.clone();
-        let sequence = crew.writer.as_ref().map(|writer| writer.model.decoder.pool().sequence());
+    pub fn new(request: QueuedRequest, runner: &ModelRunner) -> Self {
+        let Prepared { episode, text, flow_inputs, seconds } = request.prepared.clone();
+        let sequence = runner.controller.as_ref().map(|controller| controller.model.decoder.pool().sequence());
         let mut job = Self {
-            order,
-            phase: if sketch.is_some() { Phase::Upload } else { Phase::Reserve },
-            draft: sequence.zip(text).map(|(sequence, (style, assignment))| Draft::new(sequence, style, assignment)),
-            canvas: sketch.map(Canvas::new),
+            request,
+            phase: if flow_inputs.is_some() { Phase::Upload } else { Phase::Reserve },
+            decode_state: sequence
+                .zip(text)
+                .map(|(sequence, (params, inputs))| DecodeState::new(sequence, params, inputs)),
+            flow_state: flow_inputs.map(FlowState::new),
             episode,
             events: Vec::new(),
             event_count: 0,
@@ -137,16 +110,16 @@ impl Job {
         job
     }
 
-    /// Those since the last call, but for any that an earlier start has told.
+    /// The events since the last call, without those that were sent before a preemption.
     pub fn take_events(&mut self) -> impl Iterator<Item = Event> {
-        let repeats = self.order.told.unwrap_or(0).saturating_sub(self.event_count);
+        let repeats = self.request.events_sent.unwrap_or(0).saturating_sub(self.event_count);
         self.event_count += self.events.len();
         self.events.drain(..).skip(repeats)
     }
 
     /// Frees all that it holds, so that it can start again.
-    pub fn defer(self) -> Order {
-        Order { told: Some(self.event_count), ..self.order }
+    pub fn preempt(self) -> QueuedRequest {
+        QueuedRequest { events_sent: Some(self.event_count), ..self.request }
     }
 
     /// An error ends this job and no other.
@@ -160,41 +133,53 @@ impl Job {
         self.end(match self.episode.as_ref().map_or(0, |episode| episode.hops.len()) {
             0 => Err(error),
             // Outgrowing the context is an ordinary ending, unless the input alone does it.
-            _ if error.is::<TooLong>() => Ok(Product::Episode),
+            _ if error.is::<TooLong>() => Ok(JobResult::Episode),
             hops => Err(error.context(format!("the episode failed after thought {hops}"))),
         });
     }
 
-    fn end(&mut self, result: Result<Product>) {
+    fn end(&mut self, result: Result<JobResult>) {
         (self.phase, self.result) = (Phase::Finished, Some(result));
     }
 
     fn proceed(&mut self, next: Next) {
         match next {
-            Next::Write => self.phase = Phase::Compose,
-            Next::Draw => self.phase = Phase::Commission,
+            Next::Write => self.phase = Phase::TokenisePrompt,
+            Next::Draw => self.phase = Phase::TokeniseConditions,
             Next::Step => self.phase = Phase::Step,
-            Next::End => self.end(Ok(Product::Episode)),
+            Next::Replace => {
+                if let Some((flow_state, episode)) = self.flow_state.as_mut().zip(self.episode.as_ref()) {
+                    flow_state.inputs.pictures = vec![episode.picture.clone()];
+                }
+                self.phase = Phase::Upload;
+            }
+            Next::End => self.end(Ok(JobResult::Episode)),
         }
     }
 
     /// Returns the FLOPs.
-    pub fn upload(&mut self, painter: &mut Painter) -> Result<f64> {
-        let (latent, flops) = painter.upload(self.canvas.as_mut().context("a job without a canvas has pictures")?)?;
+    pub fn upload(&mut self, flow_runner: &mut FlowRunner) -> Result<f64> {
+        let (latent, flops) =
+            flow_runner.upload(self.flow_state.as_mut().context("a job without a flow state has pictures")?)?;
+        self.phase = if self.decode_state.is_some() { Phase::Reserve } else { Phase::Encode };
         if let Some(episode) = &mut self.episode {
             episode.keep_latent(latent);
+            // Only the first prompt comes with the request.
+            if !episode.hops.is_empty() {
+                self.phase = Phase::TokenisePrompt;
+            }
         }
-        self.phase = if self.draft.is_some() { Phase::Reserve } else { Phase::Encode };
         Ok(flops)
     }
 
-    /// Makes the episodes' next prompts. The device waits for this and its like, so threads share the jobs.
-    pub fn compose_all(jobs: &mut [&mut Self], intake: &Intake) {
+    /// Makes the episodes' next prompts. The device is idle meanwhile, so the jobs are shared among threads.
+    pub fn tokenise_prompts(jobs: &mut [&mut Self], preprocessor: &Preprocessor) {
         let episodes: Vec<_> = jobs.iter().flat_map(|job| &job.episode).collect();
-        let assignments: Vec<_> = episodes.par_iter().map(|episode| episode.next_thought(intake.chat()?)).collect();
-        for (job, assignment) in jobs.iter_mut().zip(assignments) {
+        let all_inputs: Vec<_> =
+            episodes.par_iter().map(|episode| episode.next_thought(preprocessor.chat()?)).collect();
+        for (job, inputs) in jobs.iter_mut().zip(all_inputs) {
             job.attempt(|job| {
-                job.draft.as_mut().context("a job without a draft has a prompt")?.begin(assignment?);
+                job.decode_state.as_mut().context("a job without a sequence has a prompt")?.begin(inputs?);
                 job.phase = Phase::Reserve;
                 Ok(())
             });
@@ -202,51 +187,58 @@ impl Job {
     }
 
     /// Makes the episodes' next conditions.
-    pub fn commission_all(jobs: &mut [&mut Self], intake: &Intake) {
-        let parts = jobs.iter().flat_map(|job| job.episode.iter().zip(&job.canvas));
-        let parts: Vec<_> =
-            parts.map(|(episode, canvas)| (episode, &canvas.sketch.settings, canvas.encoded_texts())).collect();
-        let commissions: Vec<_> = (parts.into_par_iter())
-            .map(|(episode, settings, encoded)| intake.flow()?.1.commission(episode.brief(), settings, encoded))
+    pub fn tokenise_conditions(jobs: &mut [&mut Self], preprocessor: &Preprocessor) {
+        let parts = jobs.iter().flat_map(|job| job.episode.iter().zip(&job.flow_state));
+        let parts: Vec<_> = parts
+            .map(|(episode, flow_state)| (episode, &flow_state.inputs.settings, flow_state.encoded_texts()))
             .collect();
-        for (job, commission) in jobs.iter_mut().zip(commissions) {
+        let all_conditions: Vec<_> = (parts.into_par_iter())
+            .map(|(episode, settings, encoded)| {
+                preprocessor.flow()?.1.tokenise(episode.condition_inputs(), settings, encoded)
+            })
+            .collect();
+        for (job, next_conditions) in jobs.iter_mut().zip(all_conditions) {
             job.attempt(|job| {
-                job.canvas.as_mut().context("a job without a canvas has conditions")?.sketch.commission =
-                    Some(commission?);
+                let flow_state = job.flow_state.as_mut().context("a job without a flow state has conditions")?;
+                flow_state.inputs.next_conditions = Some(next_conditions?);
                 job.phase = Phase::Encode;
                 Ok(())
             });
         }
     }
 
-    /// After a pass of the controller.
-    pub fn follow_draft(&mut self, writer: &Writer) {
+    pub fn after_controller_pass(&mut self, controller: &ControllerRunner) {
         self.attempt(|job| {
-            let draft = job.draft.as_mut().context("a job without a draft was written to")?;
-            job.events.extend(draft.text.written.drain(..).map(Event::Token));
-            let Some(ending) = draft.text.ending.take().transpose()? else {
-                job.phase = if draft.text.tokens.is_empty() { Phase::Prefill } else { Phase::Decode };
+            let decode_state = job.decode_state.as_mut().context("a job without a sequence was written to")?;
+            job.events.extend(decode_state.text.written.drain(..).map(Event::Token));
+            let Some(ending) = decode_state.text.ending.take().transpose()? else {
+                job.phase = if decode_state.text.tokens.is_empty() { Phase::Prefill } else { Phase::Decode };
                 return Ok(());
             };
-            let text = draft.text.whole(&writer.chat)?;
+            let text = decode_state.text.whole(&controller.chat)?;
             let Some(episode) = &mut job.episode else {
-                job.end(Ok(Product::Text(text, ending)));
+                job.end(Ok(JobResult::Text(text, ending)));
                 return Ok(());
             };
             job.events.push(Event::Thought(text.clone()));
-            let (prompt_tokens, thought_tokens) = (draft.text.prompt_tokens(), draft.text.tokens.len());
-            let hop =
-                Hop { thought: text, prompt_tokens, thought_tokens, kv_bytes: writer.kv_bytes(draft), recording: None };
-            draft.sequence.truncate(episode.lasting_tokens(draft));
-            let next = episode.conclude(hop, std::mem::take(&mut draft.text.logits));
+            let (prompt_tokens, thought_tokens) = (decode_state.text.prompt_tokens(), decode_state.text.tokens.len());
+            let hop = Hop {
+                thought: text,
+                prompt_tokens,
+                thought_tokens,
+                kv_bytes: controller.kv_bytes(decode_state),
+                recording: None,
+            };
+            decode_state.sequence.truncate(episode.lasting_tokens(decode_state));
+            let next = episode.conclude(hop, std::mem::take(&mut decode_state.text.logits));
             job.proceed(next);
             Ok(())
         });
     }
 
-    pub fn follow_step(&mut self) {
+    pub fn after_step(&mut self) {
         self.events.push(Event::Step);
-        if self.canvas.as_ref().is_some_and(Canvas::is_drawn)
+        if self.flow_state.as_ref().is_some_and(FlowState::is_drawn)
             || self.episode.as_ref().is_some_and(Episode::records_steps)
         {
             self.phase = Phase::View;
@@ -254,17 +246,17 @@ impl Job {
     }
 
     /// After a hop's last step, or a step that is recorded.
-    pub fn follow_canvases(jobs: &mut [&mut Self], drawn: Vec<Drawn>, intake: &Intake) {
-        let parts: Vec<_> = (jobs.iter_mut())
-            .map(|job| (job.episode.as_mut(), job.canvas.as_ref().map(|canvas| (canvas.band, canvas.is_drawn()))))
-            .collect();
-        let follow = |episode: Option<&mut Episode>, progress: Option<(usize, bool)>, drawn: Drawn| {
+    pub fn after_view(jobs: &mut [&mut Self], drawn: Vec<FlowOutput>, preprocessor: &Preprocessor) {
+        let progress = |flow_state: &FlowState| (flow_state.band, flow_state.is_drawn());
+        let parts: Vec<_> =
+            jobs.iter_mut().map(|job| (job.episode.as_mut(), job.flow_state.as_ref().map(progress))).collect();
+        let follow = |episode: Option<&mut Episode>, progress: Option<(usize, bool)>, drawn: FlowOutput| {
             let (latent, picture) = drawn?;
             let Some((episode, (band, is_drawn))) = episode.zip(progress) else {
-                return Ok(Either::Right(Product::Picture(latent, picture)));
+                return Ok(Either::Right(JobResult::Picture(latent, picture)));
             };
             episode.record_step(band, &picture);
-            if is_drawn { episode.see(latent, picture, intake) } else { Ok(Next::Step) }.map(Either::Left)
+            if is_drawn { episode.see(latent, picture, preprocessor) } else { Ok(Next::Step) }.map(Either::Left)
         };
         let sequels: Vec<_> = (parts.into_par_iter().zip(drawn))
             .map(|((episode, progress), drawn)| follow(episode, progress, drawn))
@@ -272,7 +264,7 @@ impl Job {
         for (job, sequel) in jobs.iter_mut().zip(sequels) {
             match sequel {
                 Ok(Either::Left(next)) => job.proceed(next),
-                Ok(Either::Right(product)) => job.end(Ok(product)),
+                Ok(Either::Right(result)) => job.end(Ok(result)),
                 Err(error) => job.fail(error),
             }
         }
@@ -283,28 +275,28 @@ impl Job {
         phase.charge(&mut self.flops, flops);
     }
 
-    /// Only between two texts.
+    /// Frees its KV pages. It must not be in the middle of a text.
     pub fn drop_cache(&mut self) {
-        self.draft.iter_mut().for_each(|draft| draft.sequence.truncate(0));
+        self.decode_state.iter_mut().for_each(|decode_state| decode_state.sequence.truncate(0));
     }
 
     pub fn into_output(self) -> Result<Output> {
         let Self { seconds, flops, .. } = self;
-        Ok(match (self.result.context("the job is still under way")??, self.episode, self.draft) {
-            (Product::Episode, Some(episode), _) => Output::Episode(episode.into_outcome(seconds, flops)),
-            (Product::Picture(latent, picture), ..) => {
-                Output::Edit(Edited { picture, latent, seconds: seconds.total, flops: flops.total })
+        Ok(match (self.result.context("the job is still under way")??, self.episode, self.decode_state) {
+            (JobResult::Episode, Some(episode), _) => Output::Episode(episode.into_outcome(seconds, flops)),
+            (JobResult::Picture(latent, picture), ..) => {
+                Output::Edit(EditOutput { picture, latent, seconds: seconds.total, flops: flops.total })
             }
-            (Product::Text(text, finish_reason), _, Some(draft)) => {
-                let prompt_tokens = draft.text.prompt_tokens();
-                Output::Reply(Reply {
+            (JobResult::Text(text, finish_reason), _, Some(decode_state)) => {
+                let prompt_tokens = decode_state.text.prompt_tokens();
+                Output::Generate(GenerateOutput {
                     text,
-                    token_ids: draft.text.tokens,
+                    token_ids: decode_state.text.tokens,
                     finish_reason,
                     prompt_tokens,
                     seconds,
                     flops,
-                    logits: draft.text.logits,
+                    logits: decode_state.text.logits,
                 })
             }
             _ => bail!("the job lost its result"),

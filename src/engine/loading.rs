@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::intake::Intake;
-use super::job::Crew;
-use super::painter::Painter;
-use super::writer::Writer;
+use super::controller_runner::ControllerRunner;
+use super::flow_runner::FlowRunner;
+use super::model_runner::ModelRunner;
+use super::preprocessor::Preprocessor;
 use super::{Model, Work};
 use crate::backend::Device;
 use crate::backend::ops::PAGE_TOKENS;
@@ -30,7 +30,7 @@ pub struct Limits {
     pub memory_utilization: f64,
     /// Whether a prompt uses what is cached of its start.
     pub prefix_caching: bool,
-    /// The most tokens that a decoding pass guesses from the context. Guessing changes no result.
+    /// The most draft tokens in a pass of speculative decoding by prompt lookup. It changes no result.
     pub num_speculative_tokens: usize,
 }
 
@@ -91,8 +91,8 @@ impl MemoryPlan {
         limits.check()?;
         let mut page_bytes = 0;
         let weight_bytes = device.with_quantization(model.quantization)?.dry_run(|dry| {
-            let writer = load_crew(dry, model, limits, 0)?.writer;
-            page_bytes = writer.map_or(0, |writer| writer.model.decoder.kv_bytes_per_token() * PAGE_TOKENS);
+            let controller = load_runner(dry, model, limits, 0)?.controller;
+            page_bytes = controller.map_or(0, |controller| controller.model.decoder.kv_bytes_per_token() * PAGE_TOKENS);
             Ok(())
         })?;
         let (free_bytes, context) = (device.free_bytes()?, limits.max_model_len.div_ceil(PAGE_TOKENS));
@@ -111,13 +111,14 @@ impl MemoryPlan {
 }
 
 /// Finds the work that an engine would refuse at once, and reads no weights.
-pub struct Inspector(Arc<Intake>);
+pub struct Inspector(Arc<Preprocessor>);
 
 impl Inspector {
     pub fn new(model: &Model, limits: Limits) -> Result<Self> {
-        let mut intake = Arc::default();
-        Device::cpu().dry_run(|dry| load_crew(dry, model, limits, 0).map(|crew| intake = crew.intake))?;
-        Ok(Self(intake))
+        let mut preprocessor = Arc::default();
+        Device::cpu()
+            .dry_run(|dry| load_runner(dry, model, limits, 0).map(|runner| preprocessor = runner.preprocessor))?;
+        Ok(Self(preprocessor))
     }
 
     pub fn check(&self, work: Work) -> Result<()> {
@@ -133,17 +134,17 @@ impl Model {
     }
 }
 
-pub(super) fn load_crew(device: &Device, model: &Model, limits: Limits, kv_pages: usize) -> Result<Crew> {
-    let load_writer = |folder| -> Result<Writer> {
+pub(super) fn load_runner(device: &Device, model: &Model, limits: Limits, kv_pages: usize) -> Result<ModelRunner> {
+    let load_controller = |folder| -> Result<ControllerRunner> {
         let processor = model.manifest.controller_processor.as_ref().map(|name| model.folder.part(name)).transpose()?;
         let folders = [&folder, processor.as_ref().unwrap_or(&folder)];
-        let writer = Writer::load(device, folders, &model.controller_loras, limits, kv_pages)?;
+        let controller = ControllerRunner::load(device, folders, &model.controller_loras, limits, kv_pages)?;
         ensure!(
-            !model.draws || writer.model.prompter.sees_pictures(),
+            !model.draws || controller.model.prompter.sees_pictures(),
             "the controller in {folder} has no vision tower"
         );
-        Ok(writer)
+        Ok(controller)
     };
-    let writer = model.controller()?.map(load_writer).transpose()?;
-    Ok(Crew::new(writer, model.draws.then(|| Painter::load(device, model, limits)).transpose()?))
+    let controller = model.controller()?.map(load_controller).transpose()?;
+    Ok(ModelRunner::new(controller, model.draws.then(|| FlowRunner::load(device, model, limits)).transpose()?))
 }

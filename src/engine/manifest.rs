@@ -64,7 +64,7 @@ pub struct Manifest {
     pub text_encoder: String,
     /// The text encoder's tokenizer and picture settings, if they lie apart from it.
     pub processor: Option<String>,
-    /// Likewise for the controller.
+    /// The controller's tokenizer and picture settings, if they lie apart from it.
     pub controller_processor: Option<String>,
     pub vae: Option<String>,
     pub scheduler: Option<String>,
@@ -120,7 +120,7 @@ pub struct Manifest {
     /// The controller's query for each task, by the task's name.
     #[serde(default)]
     pub prompts: BTreeMap<String, String>,
-    /// Likewise, the edit's prompt in image mode.
+    /// The edit's prompt in image mode, by the task's name.
     #[serde(default)]
     pub image_prompts: BTreeMap<String, String>,
     /// What a question about a picture is wrapped in.
@@ -206,7 +206,7 @@ impl Manifest {
         notes.into_iter().flatten().collect()
     }
 
-    /// Likewise for an episode's settings, and for a level's sides.
+    /// Warnings for an episode's settings and a level's sides that the model was not trained for.
     pub fn untrained(&self, settings: &Settings, level_sides: Option<[usize; 2]>) -> Vec<String> {
         let trained = &self.trained;
         let mut notes = vec![unlisted("mode", &settings.mode, &trained.mode, self.mode)];

@@ -5,17 +5,20 @@
 
 mod chat;
 mod conditions;
-mod draft;
+mod controller_runner;
+mod decode_state;
 mod encoder;
 mod episode;
+mod flow_runner;
 mod generation_config;
-mod intake;
 mod job;
 mod loading;
 mod manifest;
 mod model;
-mod painter;
+mod model_runner;
 mod platform;
+mod preprocessor;
+mod requests;
 mod sampling;
 mod scheduler;
 mod service;
@@ -25,32 +28,31 @@ mod stop;
 #[cfg(test)]
 mod tests;
 mod thought;
-mod work;
-mod writer;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use crate::backend::Device;
+pub use crate::models::latent::Latent;
 pub use conditions::Conditioner;
 pub use encoder::TextEncoder;
-use intake::Prepared;
-use job::Order;
+use job::QueuedRequest;
 pub use loading::{Inspector, Limits, MemoryPlan};
 pub use manifest::{Manifest, Pictures, Start};
 pub use model::Model;
 pub use platform::Platform;
+use preprocessor::Prepared;
+pub use requests::*;
 pub use sampling::Sampling;
 use scheduler::Scheduler;
-pub use service::{Service, Submission};
+pub use service::{Handle, Service, Submission};
 pub use settings::{Condition, FlowSettings, Mode, Settings};
 pub use sizing::{fit, view_size};
 pub use stop::StopFilter;
 pub use thought::Thought;
-pub use work::*;
 
-/// Names a piece of work within its engine.
+/// Names a request within its engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct RequestId(u64);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
@@ -63,15 +65,15 @@ pub struct Load {
 pub struct Engine {
     manifest: Manifest,
     scheduler: Scheduler,
-    tickets: u64,
+    last_id: u64,
 }
 
 impl Engine {
     /// Fails before it reads any weights if they are mismatched or do not fit.
     pub fn load(device: &Device, model: &Model, limits: Limits) -> Result<Self> {
         let device = &device.with_quantization(model.quantization)?;
-        let crew = loading::load_crew(device, model, limits, MemoryPlan::new(device, model, limits)?.kv_pages)?;
-        Ok(Self { manifest: model.manifest.clone(), scheduler: Scheduler::new(device, crew, limits), tickets: 0 })
+        let runner = loading::load_runner(device, model, limits, MemoryPlan::new(device, model, limits)?.kv_pages)?;
+        Ok(Self { manifest: model.manifest.clone(), scheduler: Scheduler::new(device, runner, limits), last_id: 0 })
     }
 
     pub fn device(&self) -> &Device {
@@ -88,12 +90,12 @@ impl Engine {
 
     /// The controller checkpoint's own settings.
     pub fn sampling(&self) -> Sampling {
-        self.scheduler.crew.intake.sampling()
+        self.scheduler.runner.preprocessor.sampling()
     }
 
     pub fn current_load(&self) -> Load {
-        let Scheduler { crew, running, waiting, .. } = &self.scheduler;
-        let pool = crew.writer.as_ref().map(|writer| writer.model.decoder.pool());
+        let Scheduler { runner, running, waiting, .. } = &self.scheduler;
+        let pool = runner.controller.as_ref().map(|controller| controller.model.decoder.pool());
         let (kv_pages_in_use, kv_pages) = pool.map_or((0, 0), |pool| (pool.pages_in_use(), pool.capacity()));
         Load { running: running.len(), waiting: waiting.len(), kv_pages_in_use, kv_pages }
     }
@@ -108,40 +110,40 @@ impl Engine {
     }
 
     /// Resizes and tokenises the work on this thread. Bad work ends at the next step.
-    pub fn submit(&mut self, work: Work) -> Ticket {
-        self.enqueue(self.scheduler.crew.intake.prepare(work))
+    pub fn submit(&mut self, request: impl Request) -> RequestId {
+        self.enqueue(self.scheduler.runner.preprocessor.prepare(request.into_work()))
     }
 
-    fn enqueue(&mut self, prepared: Result<Prepared>) -> Ticket {
-        self.tickets += 1;
-        let ticket = Ticket(self.tickets);
+    fn enqueue(&mut self, prepared: Result<Prepared>) -> RequestId {
+        self.last_id += 1;
+        let id = RequestId(self.last_id);
         match prepared {
-            Ok(prepared) => self.scheduler.waiting.push_back(Order { ticket, prepared, told: None }),
-            Err(error) => self.scheduler.events.push((ticket, Event::Finished(Err(error)))),
+            Ok(prepared) => self.scheduler.waiting.push_back(QueuedRequest { id, prepared, events_sent: None }),
+            Err(error) => self.scheduler.events.push((id, Event::Finished(Err(error)))),
         }
-        ticket
+        id
     }
 
     /// Frees all that the work holds. It has no further events.
-    pub fn cancel(&mut self, ticket: Ticket) {
-        self.scheduler.waiting.retain(|order| order.ticket != ticket);
-        self.scheduler.running.retain(|job| job.order.ticket != ticket);
-        self.scheduler.events.retain(|(told, _)| *told != ticket);
+    pub fn cancel(&mut self, id: RequestId) {
+        self.scheduler.waiting.retain(|request| request.id != id);
+        self.scheduler.running.retain(|job| job.request.id != id);
+        self.scheduler.events.retain(|(other, _)| *other != id);
     }
 
     /// Runs the next passes. An error here means that the device is lost, and the engine is of no further use.
-    pub fn step(&mut self) -> Result<Vec<(Ticket, Event)>> {
+    pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
         self.scheduler.step()
     }
 
-    /// Runs one piece of work to its end on an idle engine. `on_event` sees all events but the last.
-    pub fn finish(&mut self, work: Work, mut on_event: impl FnMut(Event)) -> Result<Output> {
+    /// Runs one request to its end on an idle engine. `on_event` sees all events but the last.
+    pub fn finish<R: Request>(&mut self, request: R, mut on_event: impl FnMut(Event)) -> Result<R::Output> {
         ensure!(self.is_idle(), "the engine has other work");
-        self.submit(work);
+        self.submit(request);
         loop {
             for (_, event) in self.step()? {
                 match event {
-                    Event::Finished(output) => return output,
+                    Event::Finished(output) => return output.and_then(R::downcast),
                     event => on_event(event),
                 }
             }
@@ -149,20 +151,17 @@ impl Engine {
     }
 
     /// [`Self::finish`] for an episode. `on_thought` sees each thought as soon as it is written.
-    pub fn run(&mut self, request: Request, mut on_thought: impl FnMut(&str)) -> Result<Outcome> {
+    pub fn run(&mut self, request: EpisodeRequest, mut on_thought: impl FnMut(&str)) -> Result<EpisodeOutput> {
         let on_event = |event| {
             if let Event::Thought(thought) = event {
                 on_thought(&thought);
             }
         };
-        let Output::Episode(outcome) = self.finish(Work::Episode(request), on_event)? else {
-            bail!("not an episode's output")
-        };
-        Ok(outcome)
+        self.finish(request, on_event)
     }
 
     /// [`Self::finish`] for an edit. `on_step` is called as each step ends.
-    pub fn edit(&mut self, edit: Edit, mut on_step: impl FnMut()) -> Result<Edited> {
+    pub fn edit(&mut self, edit: EditRequest, mut on_step: impl FnMut()) -> Result<EditOutput> {
         let device = self.device().clone();
         // Without the wait all steps would be queued at once. A failure shows again when the picture is read.
         let on_event = |event| {
@@ -170,12 +169,11 @@ impl Engine {
                 on_step();
             }
         };
-        let Output::Edit(edited) = self.finish(Work::Edit(edit), on_event)? else { bail!("not an edit's output") };
-        Ok(edited)
+        self.finish(edit, on_event)
     }
 
-    /// [`Self::finish`] for a reply. `on_text` gets each new piece of it.
-    pub fn reply(&mut self, turn: Turn, mut on_text: impl FnMut(&str)) -> Result<Reply> {
+    /// [`Self::finish`] for a text. `on_text` gets each new piece of it.
+    pub fn generate(&mut self, request: GenerateRequest, mut on_text: impl FnMut(&str)) -> Result<GenerateOutput> {
         let mut shown = 0;
         let on_event = |event| {
             if let Event::Token(token) = event {
@@ -183,9 +181,7 @@ impl Engine {
                 on_text(&token.piece);
             }
         };
-        let Output::Reply(reply) = self.finish(Work::Reply(Turn { watch: Watch::Text, ..turn }), on_event)? else {
-            bail!("not a reply's output")
-        };
+        let reply = self.finish(GenerateRequest { watch: Watch::Text, ..request }, on_event)?;
         on_text(reply.text.get(shown..).unwrap_or_default());
         Ok(reply)
     }

@@ -28,6 +28,11 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// The limit of a reply that is asked for with no other.
+    pub fn max_tokens(&self) -> usize {
+        self.max_new_tokens.unwrap_or(1024)
+    }
+
     pub fn check(&self) -> Result<()> {
         let Self { temperature, top_p, min_p, repetition_penalty, .. } = *self;
         ensure!((0.0..=1.0).contains(&min_p), "min-p is {min_p}, but must be from 0 to 1");

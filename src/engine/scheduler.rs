@@ -1,6 +1,6 @@
 //! Continuous batching: which jobs share the next pass.
 //!
-//! Writing and drawing take turns, each until it runs out of work or of its quota. Jobs thus fall into step, and
+//! The controller and the flow take turns, each until it runs out of work or of its quota. Jobs thus fall into step, and
 //! decodes share their launches instead of trickling in between long flow steps.
 
 use std::collections::VecDeque;
@@ -8,52 +8,53 @@ use std::time::Instant;
 
 use anyhow::{Error, Result};
 
-use super::draft::Draft;
-use super::intake::Intake;
-use super::job::{Crew, Job, Order, Phase};
-use super::{Cost, Event, Limits, Ticket};
+use super::decode_state::DecodeState;
+use super::job::{Job, Phase, QueuedRequest};
+use super::model_runner::ModelRunner;
+use super::preprocessor::Preprocessor;
+use super::{Cost, Event, Limits, RequestId};
 use crate::backend::Device;
 
-/// The most passes in a turn while the other side has work.
-const WRITING_QUOTA: usize = 256;
-const DRAWING_QUOTA: usize = 16;
+/// The most passes in a turn while the other network has work.
+const CONTROLLER_QUOTA: usize = 256;
+const FLOW_QUOTA: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Side {
-    Writing,
-    Drawing,
+enum Network {
+    Controller,
+    Flow,
 }
 
-impl Side {
+impl Network {
     fn of(phase: Phase) -> Option<Self> {
         match phase {
-            Phase::Compose | Phase::Reserve | Phase::Prefill | Phase::Decode => Some(Self::Writing),
-            Phase::Commission | Phase::Encode | Phase::Step | Phase::View => Some(Self::Drawing),
+            Phase::TokenisePrompt | Phase::Reserve | Phase::Prefill | Phase::Decode => Some(Self::Controller),
+            Phase::TokeniseConditions | Phase::Encode | Phase::Step | Phase::View => Some(Self::Flow),
             Phase::Upload | Phase::Finished => None,
         }
     }
 }
 
 pub(super) struct Scheduler {
-    pub crew: Crew,
+    pub runner: ModelRunner,
     pub device: Device,
     pub busy_seconds: Cost,
     limits: Limits,
-    pub waiting: VecDeque<Order>,
-    /// Oldest first.
+    pub waiting: VecDeque<QueuedRequest>,
+    /// The running jobs, oldest first.
     pub running: Vec<Job>,
-    /// Those that have not been told yet, oldest first.
-    pub events: Vec<(Ticket, Event)>,
+    /// The events that the next step will return, oldest first.
+    pub events: Vec<(RequestId, Event)>,
     /// The jobs that have started since the device last held nothing of any.
     started: usize,
-    side: Side,
+    network: Network,
     passes_in_turn: usize,
 }
 
 impl Scheduler {
-    pub fn new(device: &Device, crew: Crew, limits: Limits) -> Self {
+    pub fn new(device: &Device, runner: ModelRunner, limits: Limits) -> Self {
         Self {
-            crew,
+            runner,
             device: device.clone(),
             busy_seconds: Cost::default(),
             limits,
@@ -61,76 +62,80 @@ impl Scheduler {
             running: Vec::new(),
             events: Vec::new(),
             started: 0,
-            side: Side::Writing,
+            network: Network::Controller,
             passes_in_turn: 0,
         }
     }
 
-    pub fn step(&mut self) -> Result<Vec<(Ticket, Event)>> {
+    pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
         self.admit();
-        self.pass(Phase::Upload, usize::MAX, |crew, jobs| Ok(vec![jobs[0].upload(crew.painter()?)?]))?;
-        if self.take_turn() == Side::Writing {
-            self.host_pass(Phase::Compose, Job::compose_all)?;
+        self.pass(Phase::Upload, usize::MAX, |runner, jobs| Ok(vec![jobs[0].upload(runner.flow_runner()?)?]))?;
+        if self.take_turn() == Network::Controller {
+            self.host_pass(Phase::TokenisePrompt, Job::tokenise_prompts)?;
             self.reserve_pages();
             self.prefill()?;
             self.decode()?;
         } else {
-            self.host_pass(Phase::Commission, Job::commission_all)?;
+            self.host_pass(Phase::TokeniseConditions, Job::tokenise_conditions)?;
             self.encode()?;
             self.draw()?;
             self.view()?;
         }
         self.gather_events();
         let finished = self.running.extract_if(.., |job| job.phase == Phase::Finished);
-        self.events.extend(finished.map(|job| (job.order.ticket, Event::Finished(job.into_output()))));
+        self.events.extend(finished.map(|job| (job.request.id, Event::Finished(job.into_output()))));
         Ok(std::mem::take(&mut self.events))
     }
 
-    pub fn orders(&self) -> impl Iterator<Item = &Order> {
-        self.running.iter().map(|job| &job.order).chain(&self.waiting)
+    pub fn requests(&self) -> impl Iterator<Item = &QueuedRequest> {
+        self.running.iter().map(|job| &job.request).chain(&self.waiting)
     }
 
     /// Whether another job would add throughput. One that `draws` would not once the flow's passes are always full.
     pub fn has_room(&self, draws: bool) -> bool {
-        let shares =
-            self.orders().filter_map(|order| Some(self.crew.painter.as_ref()?.pass_share(order.prepared.drawn()?)));
-        self.orders().count() < self.limits.max_num_seqs && !(draws && shares.sum::<f64>() >= 1.0)
+        let shares = self
+            .requests()
+            .filter_map(|request| Some(self.runner.flow_runner.as_ref()?.pass_share(request.prepared.drawn()?)));
+        self.requests().count() < self.limits.max_num_seqs && !(draws && shares.sum::<f64>() >= 1.0)
     }
 
-    /// A job that was deferred gets the device to itself, and none overtakes it.
+    /// A job that was preempted gets the device to itself, and none overtakes it.
     fn admit(&mut self) {
-        let is_alone = |order: &Order| order.told.is_some();
+        let is_alone = |request: &QueuedRequest| request.events_sent.is_some();
         while self.running.len() < self.limits.max_num_seqs
-            && let Some(order) = self.waiting.pop_front_if(|next| {
-                self.running.first().is_none_or(|first| !is_alone(&first.order) && !is_alone(next))
+            && let Some(request) = self.waiting.pop_front_if(|next| {
+                self.running.first().is_none_or(|first| !is_alone(&first.request) && !is_alone(next))
             })
         {
-            if is_alone(&order) {
-                self.crew.release_buffers();
+            if is_alone(&request) {
+                self.runner.release_buffers();
                 self.started = 0;
             }
             self.started += 1;
-            self.events.push((order.ticket, Event::Started));
-            self.running.push(Job::new(order, &self.crew));
+            self.events.push((request.id, Event::Started));
+            self.running.push(Job::new(request, &self.runner));
         }
     }
 
     fn gather_events(&mut self) {
         for job in &mut self.running {
-            let ticket = job.order.ticket;
-            self.events.extend(job.take_events().map(|event| (ticket, event)));
+            let id = job.request.id;
+            self.events.extend(job.take_events().map(|event| (id, event)));
         }
     }
 
-    fn take_turn(&mut self) -> Side {
-        let (other, quota) =
-            if self.side == Side::Writing { (Side::Drawing, WRITING_QUOTA) } else { (Side::Writing, DRAWING_QUOTA) };
-        let has_work = |side| self.running.iter().any(|job| Side::of(job.phase) == Some(side));
-        if has_work(other) && (self.passes_in_turn >= quota || !has_work(self.side)) {
-            (self.side, self.passes_in_turn) = (other, 0);
+    fn take_turn(&mut self) -> Network {
+        let (other, quota) = if self.network == Network::Controller {
+            (Network::Flow, CONTROLLER_QUOTA)
+        } else {
+            (Network::Controller, FLOW_QUOTA)
+        };
+        let has_work = |network| self.running.iter().any(|job| Network::of(job.phase) == Some(network));
+        if has_work(other) && (self.passes_in_turn >= quota || !has_work(self.network)) {
+            (self.network, self.passes_in_turn) = (other, 0);
         }
         self.passes_in_turn += 1;
-        self.side
+        self.network
     }
 
     /// Oldest first, and none overtakes one that must wait. Jobs between two texts give up their cached trace to make
@@ -144,7 +149,7 @@ impl Scheduler {
                 self.running[index].drop_cache();
             }
             let mut victims = (0..self.running.len()).rev().filter(|&other| other != index);
-            while !self.running[index].draft.as_mut().is_some_and(|draft| draft.reserve()) {
+            while !self.running[index].decode_state.as_mut().is_some_and(|decode_state| decode_state.reserve()) {
                 let is_idle = |&other: &usize| !matches!(self.running[other].phase, Phase::Prefill | Phase::Decode);
                 let Some(victim) = victims.find(is_idle) else { return };
                 self.running[victim].drop_cache();
@@ -155,36 +160,38 @@ impl Scheduler {
 
     fn prefill(&mut self) -> Result<()> {
         let Limits { max_num_batched_tokens: budget, prefix_caching, .. } = self.limits;
-        let waiting = self.running.iter().filter(|job| job.phase == Phase::Prefill).flat_map(|job| &job.draft);
-        self.pass(Phase::Prefill, chunk_ends(waiting, budget).len(), |crew, jobs| {
-            let (writer, ends) = (crew.writer()?, chunk_ends(jobs.iter().flat_map(|job| &job.draft), budget));
+        let waiting = self.running.iter().filter(|job| job.phase == Phase::Prefill).flat_map(|job| &job.decode_state);
+        self.pass(Phase::Prefill, chunk_ends(waiting, budget).len(), |runner, jobs| {
+            let (controller, ends) =
+                (runner.controller()?, chunk_ends(jobs.iter().flat_map(|job| &job.decode_state), budget));
             let jobs = &mut jobs[..ends.len()];
-            let flops =
-                writer.prefill(&mut jobs.iter_mut().flat_map(|job| &mut job.draft).collect::<Vec<_>>(), &ends)?;
+            let flops = controller
+                .prefill(&mut jobs.iter_mut().flat_map(|job| &mut job.decode_state).collect::<Vec<_>>(), &ends)?;
             jobs.iter()
-                .flat_map(|job| &job.draft)
+                .flat_map(|job| &job.decode_state)
                 .filter(|_| prefix_caching)
-                .for_each(|draft| draft.sequence.publish());
-            jobs.iter_mut().for_each(|job| job.follow_draft(writer));
+                .for_each(|decode_state| decode_state.sequence.publish());
+            jobs.iter_mut().for_each(|job| job.after_controller_pass(controller));
             Ok(flops)
         })
     }
 
     fn decode(&mut self) -> Result<()> {
-        let guesses = self.limits.num_speculative_tokens;
-        self.pass(Phase::Decode, usize::MAX, |crew, jobs| {
-            let writer = crew.writer()?;
-            let flops =
-                writer.decode(&mut jobs.iter_mut().flat_map(|job| &mut job.draft).collect::<Vec<_>>(), guesses)?;
-            jobs.iter_mut().for_each(|job| job.follow_draft(writer));
+        let draft_tokens = self.limits.num_speculative_tokens;
+        self.pass(Phase::Decode, usize::MAX, |runner, jobs| {
+            let controller = runner.controller()?;
+            let flops = controller
+                .decode(&mut jobs.iter_mut().flat_map(|job| &mut job.decode_state).collect::<Vec<_>>(), draft_tokens)?;
+            jobs.iter_mut().for_each(|job| job.after_controller_pass(controller));
             Ok(flops)
         })
     }
 
     fn encode(&mut self) -> Result<()> {
-        self.pass(Phase::Encode, usize::MAX, |crew, jobs| {
-            let flops =
-                crew.painter()?.encode(&mut jobs.iter_mut().flat_map(|job| &mut job.canvas).collect::<Vec<_>>())?;
+        self.pass(Phase::Encode, usize::MAX, |runner, jobs| {
+            let flops = runner
+                .flow_runner()?
+                .encode(&mut jobs.iter_mut().flat_map(|job| &mut job.flow_state).collect::<Vec<_>>())?;
             jobs.iter_mut().for_each(|job| job.phase = Phase::Step);
             Ok(flops)
         })
@@ -193,28 +200,32 @@ impl Scheduler {
     /// Only the oldest jobs that fill one pass take a step. Taking turns with the rest would make all of them late.
     fn draw(&mut self) -> Result<()> {
         let stepping = self.running.iter().filter(|job| job.phase == Phase::Step);
-        let drawings: Vec<_> = stepping.filter_map(|job| job.canvas.as_ref()?.drawing()).collect();
-        let count = self.crew.painter.as_ref().map_or(0, |painter| painter.sampler.sharing(&drawings));
-        self.pass(Phase::Step, count, |crew, jobs| {
-            let flops =
-                crew.painter()?.step(&mut jobs.iter_mut().flat_map(|job| &mut job.canvas).collect::<Vec<_>>())?;
-            jobs[..flops.len()].iter_mut().for_each(|job| job.follow_step());
+        let drawings: Vec<_> = stepping.filter_map(|job| job.flow_state.as_ref()?.drawing()).collect();
+        let count = self.runner.flow_runner.as_ref().map_or(0, |flow_runner| flow_runner.sampler.sharing(&drawings));
+        self.pass(Phase::Step, count, |runner, jobs| {
+            let flops = runner
+                .flow_runner()?
+                .step(&mut jobs.iter_mut().flat_map(|job| &mut job.flow_state).collect::<Vec<_>>())?;
+            jobs[..flops.len()].iter_mut().for_each(|job| job.after_step());
             Ok(flops)
         })
     }
 
     fn view(&mut self) -> Result<()> {
-        self.pass(Phase::View, usize::MAX, |crew, jobs| {
-            let (drawn, flops) =
-                crew.painter()?.read(&jobs.iter().flat_map(|job| &job.canvas).collect::<Vec<_>>())?.into_iter().unzip();
-            Job::follow_canvases(jobs, drawn, &crew.intake);
+        self.pass(Phase::View, usize::MAX, |runner, jobs| {
+            let (drawn, flops) = runner
+                .flow_runner()?
+                .read(&jobs.iter().flat_map(|job| &job.flow_state).collect::<Vec<_>>())?
+                .into_iter()
+                .unzip();
+            Job::after_view(jobs, drawn, &runner.preprocessor);
             Ok(flops)
         })
     }
 
-    fn host_pass(&mut self, phase: Phase, work: fn(&mut [&mut Job], &Intake)) -> Result<()> {
-        self.pass(phase, usize::MAX, |crew, jobs| {
-            work(jobs, &crew.intake);
+    fn host_pass(&mut self, phase: Phase, work: fn(&mut [&mut Job], &Preprocessor)) -> Result<()> {
+        self.pass(phase, usize::MAX, |runner, jobs| {
+            work(jobs, &runner.preprocessor);
             Ok(vec![0.0; jobs.len()])
         })
     }
@@ -225,7 +236,7 @@ impl Scheduler {
         &mut self,
         phase: Phase,
         count: usize,
-        mut work: impl FnMut(&mut Crew, &mut [&mut Job]) -> Result<Vec<f64>>,
+        mut work: impl FnMut(&mut ModelRunner, &mut [&mut Job]) -> Result<Vec<f64>>,
     ) -> Result<()> {
         let mut jobs: Vec<&mut Job> = self.running.iter_mut().filter(|job| job.phase == phase).take(count).collect();
         if jobs.is_empty() {
@@ -238,7 +249,7 @@ impl Scheduler {
         while flops.len() < jobs.len() {
             let rest = &mut jobs[flops.len()..];
             share = share.min(rest.len());
-            match work(&mut self.crew, &mut rest[..share]) {
+            match work(&mut self.runner, &mut rest[..share]) {
                 Ok(done) => {
                     flops.extend(done);
                     has_released = false;
@@ -248,9 +259,9 @@ impl Scheduler {
                     if self.device.synchronise().is_err() {
                         return Err(error);
                     }
-                    self.crew.release_buffers();
+                    self.runner.release_buffers();
                     if share == 1 && has_released {
-                        failures.push((rest[0].order.ticket, error));
+                        failures.push((rest[0].request.id, error));
                         flops.push(0.0);
                         share = usize::MAX;
                     } else {
@@ -269,30 +280,30 @@ impl Scheduler {
             phase.charge(&mut self.busy_seconds, seconds);
         }
         jobs.iter_mut().zip(flops).for_each(|(job, flops)| job.charge(phase, seconds, flops));
-        failures.into_iter().rev().for_each(|(ticket, error)| self.fail_or_defer(ticket, error));
+        failures.into_iter().rev().for_each(|(id, error)| self.fail_or_preempt(id, error));
         Ok(())
     }
 
-    /// For a job that could not run in a pass of its own. Canvases hold memory between passes, so the fault may still
+    /// For a job that could not run in a pass of its own. Flow states hold memory between passes, so the fault may still
     /// be another job's.
-    fn fail_or_defer(&mut self, ticket: Ticket, error: Error) {
-        let Some(index) = self.running.iter().position(|job| job.order.ticket == ticket) else { return };
-        if self.started == 1 || self.running.iter().all(|job| job.canvas.is_none()) {
+    fn fail_or_preempt(&mut self, id: RequestId, error: Error) {
+        let Some(index) = self.running.iter().position(|job| job.request.id == id) else { return };
+        if self.started == 1 || self.running.iter().all(|job| job.flow_state.is_none()) {
             return self.running[index].fail(error.context("the device cannot run this, even by itself"));
         }
         self.gather_events();
-        self.events.push((ticket, Event::Deferred));
-        self.waiting.push_front(self.running.remove(index).defer());
+        self.events.push((id, Event::Preempted));
+        self.waiting.push_front(self.running.remove(index).preempt());
     }
 }
 
 /// Where the chunks end of as many prompts as share `budget` tokens.
-fn chunk_ends<'a>(drafts: impl Iterator<Item = &'a Draft>, mut budget: usize) -> Vec<usize> {
-    let end = |draft: &Draft| {
-        let start = draft.sequence.keys().len();
-        let end = (budget > 0).then(|| draft.text.assignment.prompt.chunk_end(start, budget))?;
+fn chunk_ends<'a>(decode_states: impl Iterator<Item = &'a DecodeState>, mut budget: usize) -> Vec<usize> {
+    let end = |decode_state: &DecodeState| {
+        let start = decode_state.sequence.keys().len();
+        let end = (budget > 0).then(|| decode_state.text.inputs.prompt.chunk_end(start, budget))?;
         budget = budget.saturating_sub(end - start);
         Some(end)
     };
-    drafts.map_while(end).collect()
+    decode_states.map_while(end).collect()
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, anyhow};
 use crossbeam_channel::{Receiver, Sender, bounded, select, unbounded};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::intake::{Intake, Prepared};
-use super::{Engine, Event, Limits, Load, Model, Platform, Sampling, Ticket, Work};
+use super::preprocessor::{Prepared, Preprocessor};
+use super::{EditRequest, Engine, Event, Limits, Load, Model, Platform, Request, RequestId, Sampling, Work};
 use crate::backend::DeviceId;
 use crate::panics::contained;
 
@@ -33,7 +33,7 @@ impl Listener {
         self.link.is_closed.load(Ordering::Relaxed)
     }
 
-    fn tell(&mut self, event: Event) {
+    fn send(&mut self, event: Event) {
         if !self.link.is_closed.fetch_or(matches!(event, Event::Finished(_)), Ordering::Relaxed) {
             (self.on_event)(event);
         }
@@ -42,7 +42,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.tell(Event::Finished(Err(anyhow!("the engine has stopped"))));
+        self.send(Event::Finished(Err(anyhow!("the engine has stopped"))));
     }
 }
 
@@ -83,6 +83,24 @@ impl Drop for Submission {
     }
 }
 
+/// A request's output, once it is there. Dropping it cancels the request.
+#[must_use = "dropping a handle cancels its request"]
+pub struct Handle<T> {
+    output: Receiver<Result<T>>,
+    _submission: Submission,
+}
+
+impl<T> Handle<T> {
+    pub fn wait(self) -> Result<T> {
+        self.output.recv().context("the output has already been taken")?
+    }
+
+    /// Gives nothing if the request has not ended in time. It then goes on.
+    pub fn wait_for(&self, timeout: Duration) -> Option<Result<T>> {
+        self.output.recv_timeout(timeout).ok()
+    }
+}
+
 struct Status {
     loads: Vec<Load>,
     preparing: usize,
@@ -102,7 +120,7 @@ impl SharedStatus {
 pub struct Service {
     /// Apart from the global pool, where a large picture would hold up the engines.
     preparers: ThreadPool,
-    intake: Arc<Intake>,
+    preprocessor: Arc<Preprocessor>,
     queues: Option<Queues<Sender<Queued>>>,
     workers: Vec<JoinHandle<()>>,
     status: SharedStatus,
@@ -115,7 +133,7 @@ impl Service {
         let ((queues, work), (report, reports)) = (queues(), bounded(devices.len()));
         let loads = vec![Load::default(); devices.len()];
         let status = SharedStatus(Arc::new(Mutex::new(Status { loads, preparing: 0, failure: None })));
-        let preparers = ThreadPoolBuilder::new().thread_name(|index| format!("intake {index}")).build()?;
+        let preparers = ThreadPoolBuilder::new().thread_name(|index| format!("preprocessor {index}")).build()?;
         let spawn = |(index, &device): (usize, &DeviceId)| {
             let (model, work, report, status) = (model.clone(), work.clone(), report.clone(), status.clone());
             thread::Builder::new().name(format!("engine {index}")).spawn(move || {
@@ -123,7 +141,8 @@ impl Service {
                     Ok(engine) => {
                         let worker = Worker { index, engine, listeners: HashMap::new(), status };
                         worker.report_load();
-                        _ = report.send(Ok((worker.engine.scheduler.crew.intake.clone(), worker.engine.platform())));
+                        _ = report
+                            .send(Ok((worker.engine.scheduler.runner.preprocessor.clone(), worker.engine.platform())));
                         drop(report);
                         worker.serve(&work);
                     }
@@ -133,28 +152,53 @@ impl Service {
         };
         let workers = devices.iter().enumerate().map(spawn).collect::<Result<_, _>>()?;
         drop(report);
-        let (intake, platform) = Default::default();
-        let mut service = Self { preparers, intake, queues: Some(queues), workers, status, platform };
+        let (preprocessor, platform) = Default::default();
+        let mut service = Self { preparers, preprocessor, queues: Some(queues), workers, status, platform };
         for _ in devices {
-            (service.intake, service.platform) = reports.recv().context("an engine was lost while it loaded")??;
+            (service.preprocessor, service.platform) =
+                reports.recv().context("an engine was lost while it loaded")??;
         }
         Ok(service)
     }
 
     /// Returns at once. Work joins a queue, which has no bound of its own, when it has been prepared. `on_event` runs
     /// on the service's threads, so it must not block.
-    pub fn submit(&self, work: Work, on_event: impl FnMut(Event) + Send + 'static) -> Submission {
+    pub fn submit<R: Request>(
+        &self,
+        request: R,
+        mut on_event: impl FnMut(Event<R::Output>) + Send + 'static,
+    ) -> Submission {
+        self.submit_work(request.into_work(), Box::new(move |event| on_event(event.downcast::<R>())))
+    }
+
+    /// [`Self::submit`] for a caller that wants only the output.
+    pub fn spawn<R: Request>(&self, request: R) -> Handle<R::Output> {
+        let (sender, output) = bounded(1);
+        let on_event = move |event| {
+            if let Event::Finished(output) = event {
+                _ = sender.send(output);
+            }
+        };
+        Handle { output, _submission: self.submit(request, on_event) }
+    }
+
+    /// The `[height, width]` of the latent that this edit would draw.
+    pub fn latent_size(&self, edit: &EditRequest) -> Result<[usize; 2]> {
+        self.preprocessor.latent_size(edit)
+    }
+
+    fn submit_work(&self, work: Work, on_event: Box<dyn FnMut(Event) + Send>) -> Submission {
         let link = Arc::<Link>::default();
-        let mut listener = Listener { on_event: Box::new(on_event), link: link.clone() };
-        let (intake, queues, status) = (self.intake.clone(), self.queues.clone(), self.status.clone());
+        let mut listener = Listener { on_event, link: link.clone() };
+        let (preprocessor, queues, status) = (self.preprocessor.clone(), self.queues.clone(), self.status.clone());
         status.with(|status| status.preparing += 1);
         self.preparers.spawn_fifo(move || {
-            let prepared = (!listener.is_closed()).then(|| contained(|| intake.prepare(work)));
+            let prepared = (!listener.is_closed()).then(|| contained(|| preprocessor.prepare(work)));
             status.with(|status| status.preparing -= 1);
             match prepared.zip(queues) {
                 // With no engine left the listener is dropped, and says so.
                 Some((Ok(prepared), queues)) => _ = queues.of(prepared.drawn().is_some()).send((prepared, listener)),
-                Some((Err(error), _)) => listener.tell(Event::Finished(Err(error))),
+                Some((Err(error), _)) => listener.send(Event::Finished(Err(error))),
                 None => {}
             }
         });
@@ -175,7 +219,7 @@ impl Service {
         })
     }
 
-    /// Why an engine has stopped, if one has. It is set before that engine's work is told: those errors are not the
+    /// Why an engine has stopped, if one has. It is set before that engine's requests end: those errors are not the
     /// work's own.
     pub fn failure(&self) -> Option<String> {
         self.status.with(|status| status.failure.clone())
@@ -183,7 +227,7 @@ impl Service {
 
     /// The controller checkpoint's own settings.
     pub fn sampling(&self) -> Sampling {
-        self.intake.sampling()
+        self.preprocessor.sampling()
     }
 
     pub fn platform(&self) -> Platform {
@@ -201,7 +245,7 @@ impl Drop for Service {
 struct Worker {
     index: usize,
     engine: Engine,
-    listeners: HashMap<Ticket, Listener>,
+    listeners: HashMap<RequestId, Listener>,
     status: SharedStatus,
 }
 
@@ -209,7 +253,7 @@ impl Worker {
     fn report_load(&self) {
         self.status.with(|status| status.loads[self.index] = self.engine.current_load());
         for job in &self.engine.scheduler.running {
-            if let Some(Listener { link, .. }) = self.listeners.get(&job.order.ticket) {
+            if let Some(Listener { link, .. }) = self.listeners.get(&job.request.id) {
                 link.busy_microseconds.store((job.seconds.total * 1e6) as u64, Ordering::Relaxed);
             }
         }
@@ -230,7 +274,7 @@ impl Worker {
     fn fill(&mut self, queues: &Queues<Receiver<Queued>>) {
         loop {
             // The kind that has fewer places goes first, so that neither can starve the other.
-            let drawing = self.engine.scheduler.orders().filter(|order| order.prepared.drawn().is_some()).count();
+            let drawing = self.engine.scheduler.requests().filter(|request| request.prepared.drawn().is_some()).count();
             let draws_first = 2 * drawing <= self.listeners.len();
             let mut kinds =
                 [draws_first, !draws_first].into_iter().filter(|&draws| self.engine.scheduler.has_room(draws));
@@ -241,9 +285,7 @@ impl Worker {
 
     fn serve(mut self, queues @ Queues { drawing, writing }: &Queues<Receiver<Queued>>) {
         loop {
-            self.listeners
-                .extract_if(|_, listener| listener.is_closed())
-                .for_each(|(ticket, _)| self.engine.cancel(ticket));
+            self.listeners.extract_if(|_, listener| listener.is_closed()).for_each(|(id, _)| self.engine.cancel(id));
             self.report_load();
             if self.listeners.is_empty() {
                 // One queue may still hold work when the other is found to be closed.
@@ -258,9 +300,9 @@ impl Worker {
             match self.engine.step() {
                 Ok(events) => {
                     self.report_load();
-                    events.into_iter().for_each(|(ticket, event)| {
-                        _ = self.listeners.get_mut(&ticket).map(|listener| listener.tell(event))
-                    });
+                    events
+                        .into_iter()
+                        .for_each(|(id, event)| _ = self.listeners.get_mut(&id).map(|listener| listener.send(event)));
                 }
                 Err(error) => return self.fail(format!("{error:#}")),
             }
@@ -284,9 +326,9 @@ mod tests {
     #[test]
     fn a_reply_does_not_wait_behind_drawings_for_which_there_is_no_room() {
         let ((senders, receivers), (mut engine, _)) = (queues(), load(&Model::nano().unwrap()));
-        engine.scheduler.crew.painter().unwrap().sampler.pass_rows = 1;
+        engine.scheduler.runner.flow_runner().unwrap().sampler.pass_rows = 1;
         for work in [episode(3), episode(3), reply(32)] {
-            let prepared = engine.scheduler.crew.intake.prepare(work).unwrap();
+            let prepared = engine.scheduler.runner.preprocessor.prepare(work).unwrap();
             let listener = Listener { on_event: Box::new(drop), link: Arc::default() };
             assert!(senders.of(prepared.drawn().is_some()).send((prepared, listener)).is_ok());
         }

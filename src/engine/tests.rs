@@ -27,40 +27,40 @@ pub(super) fn episode(size: usize) -> Work {
     let overrides = Overrides { max_hops: Some(3), ..Overrides::default() };
     let level = Level::generate(Task::Maze, size, 1, 0).unwrap();
     let problem = Problem::level(level, None, &Model::nano().unwrap().manifest, &overrides).unwrap();
-    Work::Episode(Request { watch: Watch::Logprobs(1), ..problem.request() })
+    Work::Episode(EpisodeRequest { watch: Watch::Logprobs(1), ..problem.request() })
 }
 
 pub(super) fn reply(side: u32) -> Work {
-    Work::Reply(Turn::new(vec![picture(side)], "Find a path.", Sampling::default(), 4))
+    Work::Generate(GenerateRequest::new(vec![picture(side)], "Find a path.", Sampling::default(), 4))
 }
 
 fn edit(model: &Model, side: u32) -> Work {
     let settings = FlowSettings { steps: 2, resize: false, ..model.manifest.settings().flow };
     let pictures = vec![picture(side)];
-    Work::Edit(Edit { pictures, prompt: "red".into(), width: None, height: None, settings, noise: None })
+    Work::Edit(EditRequest { pictures, prompt: "red".into(), width: None, height: None, settings, noise: None })
 }
 
-/// Each job's events and result in words, and how often one was deferred.
+/// Each job's events and result in words, and how often one was preempted.
 fn run(engine: &mut Engine, jobs: impl IntoIterator<Item = Work>) -> (Vec<Vec<String>>, usize) {
     let mut told: BTreeMap<_, _> = jobs.into_iter().map(|work| (engine.submit(work), Vec::new())).collect();
-    let mut deferrals = 0;
+    let mut preemptions = 0;
     while !engine.is_idle() {
-        for (ticket, event) in engine.step().unwrap() {
-            deferrals += usize::from(matches!(event, Event::Deferred));
-            told.get_mut(&ticket).unwrap().push(match event {
-                Event::Started | Event::Deferred => continue,
+        for (id, event) in engine.step().unwrap() {
+            preemptions += usize::from(matches!(event, Event::Preempted));
+            told.get_mut(&id).unwrap().push(match event {
+                Event::Started | Event::Preempted => continue,
                 Event::Token(token) => format!("{token:?}"),
                 Event::Thought(thought) => thought,
                 Event::Step => "step".into(),
                 Event::Finished(Ok(Output::Episode(outcome))) => format!("{:?}", outcome.picture),
                 Event::Finished(Ok(Output::Edit(edited))) => format!("{:?}", edited.latent),
-                Event::Finished(Ok(Output::Reply(reply))) => format!("{:?}", reply.token_ids),
+                Event::Finished(Ok(Output::Generate(reply))) => format!("{:?}", reply.token_ids),
                 Event::Finished(Err(error)) => format!("{error:#}"),
             });
         }
     }
     assert_eq!(engine.current_load().kv_pages_in_use, 0);
-    (told.into_values().collect(), deferrals)
+    (told.into_values().collect(), preemptions)
 }
 
 pub(super) fn load(model: &Model) -> (Engine, Faults) {
@@ -81,36 +81,36 @@ fn alone(model: &Model, jobs: impl IntoIterator<Item = Work>) -> (Vec<Vec<String
 #[test]
 fn a_job_that_is_too_large_fails_and_those_that_fit_alone_do_not() {
     let nano = Model::nano().unwrap();
-    let with_canvases = || vec![episode(3), reply(32), episode(4), episode(4), episode(4)];
-    let without_canvases = || vec![reply(64), reply(32), reply(64), reply(64)];
-    for (jobs, deferrals) in [(with_canvases as fn() -> Vec<Work>, 1), (without_canvases, 0)] {
+    let with_flow_states = || vec![episode(3), reply(32), episode(4), episode(4), episode(4)];
+    let without_flow_states = || vec![reply(64), reply(32), reply(64), reply(64)];
+    for (jobs, preemptions) in [(with_flow_states as fn() -> Vec<Work>, 1), (without_flow_states, 0)] {
         let ((expected, most_bytes), (mut engine, faults)) = (alone(&nano, jobs()), load(&nano));
         faults.state().most_bytes = Some(most_bytes);
         let mut crowd = jobs();
         crowd.insert(2, reply(640));
-        let (mut told, deferred) = run(&mut engine, crowd);
+        let (mut told, preempted) = run(&mut engine, crowd);
         let failure = told.remove(2).concat();
         assert!(failure.contains("even by itself: too little cpu memory"), "{failure}");
-        assert!(told == expected && deferred == deferrals, "{deferred}");
+        assert!(told == expected && preempted == preemptions, "{preempted}");
         assert!(run(&mut engine, jobs()).0 == expected);
     }
 }
 
-/// Three failures in a row take a pass of three jobs down to one, which is deferred.
+/// Three failures in a row take a pass of three jobs down to one, which is preempted.
 fn check_shortage_at_any_time(model: &Model, jobs: impl Fn() -> [Work; 3]) {
     let (mut engine, faults) = load(model);
     let first = faults.state().allocations;
     let expected = run(&mut engine, jobs()).0;
-    let (count, mut deferrals) = (faults.state().allocations - first, 0);
+    let (count, mut preemptions) = (faults.state().allocations - first, 0);
     assert!(expected == run(&mut Engine::load(&Device::cpu(), model, LIMITS).unwrap(), jobs()).0);
     for offset in (1..count).step_by(count / 40 + 1) {
         let (mut engine, faults) = load(model);
         faults.state().failing_allocations = first + offset..first + offset + 3;
-        let (told, deferred) = run(&mut engine, jobs());
+        let (told, preempted) = run(&mut engine, jobs());
         assert!(told == expected, "allocation {offset}");
-        deferrals += deferred;
+        preemptions += preempted;
     }
-    assert!(deferrals > 0);
+    assert!(preemptions > 0);
 }
 
 #[test]
@@ -141,17 +141,17 @@ fn once_a_pass_is_full_the_oldest_job_finishes_first_and_no_more_are_wanted() {
     let (mut engine, _) = load(&model);
     let together = run(&mut engine, [32, 32, 32].map(|side| edit(&model, side))).0;
     // Each edit has a picture and a reference of four tokens, in two branches.
-    engine.scheduler.crew.painter().unwrap().sampler.pass_rows = 24;
+    engine.scheduler.runner.flow_runner().unwrap().sampler.pass_rows = 24;
     let submit = |_| (engine.submit(edit(&model, 32)), engine.scheduler.has_room(true));
-    let (tickets, room): (Vec<_>, Vec<_>) = (0..3).map(submit).unzip();
+    let (last_id, room): (Vec<_>, Vec<_>) = (0..3).map(submit).unzip();
     assert_eq!(room, [true, false, false]);
     let mut steps = Vec::new();
     while !engine.is_idle() {
         let events = engine.step().unwrap();
-        steps.extend(events.iter().filter(|(_, event)| matches!(event, Event::Step)).map(|(ticket, _)| *ticket));
-        let waiting = engine.scheduler.running.iter().filter(|job| !steps.contains(&job.order.ticket));
+        steps.extend(events.iter().filter(|(_, event)| matches!(event, Event::Step)).map(|(id, _)| *id));
+        let waiting = engine.scheduler.running.iter().filter(|job| !steps.contains(&job.request.id));
         assert!(waiting.map(|job| job.seconds.flow).all(|seconds| seconds == 0.0));
     }
-    assert_eq!(steps, tickets.iter().flat_map(|&ticket| [ticket; 2]).collect::<Vec<_>>());
+    assert_eq!(steps, last_id.iter().flat_map(|&id| [id; 2]).collect::<Vec<_>>());
     assert!(run(&mut engine, [32, 32, 32].map(|side| edit(&model, side))).0 == together);
 }

@@ -6,7 +6,7 @@ use indicatif::HumanBytes;
 use serde::Serialize;
 
 use super::write_measure;
-use crate::engine::{KvBytes, Outcome, Platform, Reply};
+use crate::engine::{EpisodeOutput, GenerateOutput, KvBytes, Platform};
 
 /// What one item took.
 #[derive(Clone, Debug)]
@@ -16,15 +16,15 @@ pub(super) struct Usage {
     kv_bytes_by_hop: Vec<KvBytes>,
 }
 
-impl From<&Outcome> for Usage {
-    fn from(outcome: &Outcome) -> Self {
+impl From<&EpisodeOutput> for Usage {
+    fn from(outcome: &EpisodeOutput) -> Self {
         let kv_bytes_by_hop = outcome.hops.iter().map(|hop| hop.kv_bytes).collect();
         Self { seconds: outcome.seconds.total, flops: outcome.flops.total, kv_bytes_by_hop }
     }
 }
 
-impl From<&Reply> for Usage {
-    fn from(reply: &Reply) -> Self {
+impl From<&GenerateOutput> for Usage {
+    fn from(reply: &GenerateOutput) -> Self {
         Self { seconds: reply.seconds.total, flops: reply.flops.total, kv_bytes_by_hop: Vec::new() }
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::engine::Outcome;
+use crate::engine::EpisodeOutput;
 use crate::solver::{prepare_folder, write_film_strip};
 use crate::staging;
 use crate::tasks::Level;
@@ -28,7 +28,7 @@ impl FailedLevels {
     }
 
     /// `number` is the level's place in the run, which keeps like names apart.
-    pub(super) fn keep(&self, number: usize, name: &str, level: &Level, outcome: Option<&Outcome>) -> Result<()> {
+    pub(super) fn keep(&self, number: usize, name: &str, level: &Level, outcome: Option<&EpisodeOutput>) -> Result<()> {
         let plain = name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
         let stem = format!("{number:04}-{}", &plain[plain.len().saturating_sub(NAME_CHARACTERS)..]);
         let path = self.0.join(LEVELS).join(format!("{stem}.txt"));

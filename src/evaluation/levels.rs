@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::summary::{Attempt, LeftOut, Tally};
 use super::{FailedLevels, Progress, Runner, Summary, item_seed};
-use crate::engine::{Manifest, Outcome, Output, Platform, Request, Work};
+use crate::engine::{EpisodeOutput, EpisodeRequest, Manifest, Platform};
 use crate::picture;
 use crate::solver::{Overrides, Problem, Report, View};
 use crate::tasks::{self, Ends, Family, Level, Split, says_no_path};
@@ -84,11 +84,7 @@ impl Levels {
     pub fn evaluate(self, runner: &Runner, overrides: &Overrides, progress: &dyn Progress) -> Result<Summary> {
         ensure!(!overrides.question, "only a plan can be judged, and not the answer to a question");
         let (mut tally, mut warnings, mut kept) = (Tally::default(), BTreeSet::new(), Ok(()));
-        let judge = |(number, case, problem): (usize, Case, Option<Problem>), output: Result<Output>| {
-            let outcome = output.and_then(|output| match output {
-                Output::Episode(outcome) => Ok(outcome),
-                _ => bail!("not an episode's output"),
-            });
+        let judge = |(number, case, problem): (usize, Case, Option<Problem>), outcome: Result<EpisodeOutput>| {
             let attempt = problem.zip(outcome.as_ref().ok()).map(|(problem, outcome)| judge(&problem, outcome));
             progress.item_finished(attempt.as_ref().is_some_and(|attempt| attempt.solved));
             let is_right = attempt.as_ref().is_some_and(|it| it.solved || it.says_no_path && !it.has_solution);
@@ -110,7 +106,7 @@ impl Levels {
             problem.settings.flow.seed = item_seed(overrides.flow.seed, &case.name);
             problem.warnings.iter().for_each(|warning| progress.warn(warning));
             warnings.extend(problem.warnings.iter().cloned());
-            let work = Work::Episode(Request { record: self.failed.is_some(), ..problem.request() });
+            let work = EpisodeRequest { record_pictures: self.failed.is_some(), ..problem.request() };
             run.submit((number, case, Some(problem)), Ok(work))?;
         }
         let pace = run.finish()?;
@@ -126,7 +122,7 @@ impl Levels {
     }
 }
 
-fn judge(problem: &Problem, outcome: &Outcome) -> Attempt {
+fn judge(problem: &Problem, outcome: &EpisodeOutput) -> Attempt {
     // The summary names the device once.
     let report = Report::new(problem, outcome, Platform::default());
     Attempt {

@@ -7,6 +7,7 @@ mod levels;
 mod proportion;
 mod runner;
 mod summary;
+#[cfg(feature = "plots")]
 pub mod sweep;
 
 use std::fmt;

@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use super::Pace;
 use crate::backend::DeviceId;
-use crate::engine::{Event, Limits, Model, Output, Sampling, Service, Submission, Work};
+use crate::engine::{Event, Limits, Model, Request, Sampling, Service, Submission};
 
 /// Items that hold a picture, for each place in the engines: one runs, and one is ready to follow it.
 const UNFINISHED_PER_PLACE: usize = 2;
@@ -42,11 +42,11 @@ impl Runner {
     }
 
     /// `judge` shrinks each output as soon as it is there. `collect` then gets the verdicts in the order of submission.
-    pub fn begin<'a, Item, Verdict>(
+    pub fn begin<'a, R: Request, Item, Verdict>(
         &'a self,
-        judge: impl FnMut(Item, Result<Output>) -> Verdict + 'a,
+        judge: impl FnMut(Item, Result<R::Output>) -> Verdict + 'a,
         collect: impl FnMut(Verdict) + 'a,
-    ) -> Run<'a, Item, Verdict> {
+    ) -> Run<'a, R, Item, Verdict> {
         Run {
             runner: self,
             judge: Box::new(judge),
@@ -62,14 +62,14 @@ impl Runner {
     }
 }
 
-type NumberedOutput = (usize, Result<Output>);
+type NumberedOutput<R> = (usize, Result<<R as Request>::Output>);
 
 /// Its methods fail only if an engine is lost. Dropping it cancels what is left.
-pub struct Run<'a, Item, Verdict> {
+pub struct Run<'a, R: Request, Item, Verdict> {
     runner: &'a Runner,
-    judge: Box<dyn FnMut(Item, Result<Output>) -> Verdict + 'a>,
+    judge: Box<dyn FnMut(Item, Result<R::Output>) -> Verdict + 'a>,
     collect: Box<dyn FnMut(Verdict) + 'a>,
-    outputs: (Sender<NumberedOutput>, Receiver<NumberedOutput>),
+    outputs: (Sender<NumberedOutput<R>>, Receiver<NumberedOutput<R>>),
     unfinished: HashMap<usize, (Item, Option<Submission>)>,
     judged: HashMap<usize, Verdict>,
     submitted: usize,
@@ -79,9 +79,9 @@ pub struct Run<'a, Item, Verdict> {
     began: Instant,
 }
 
-impl<Item, Verdict> Run<'_, Item, Verdict> {
+impl<R: Request, Item, Verdict> Run<'_, R, Item, Verdict> {
     /// Returns when there is room for another. Work that could not be made is judged like work that failed.
-    pub fn submit(&mut self, item: Item, work: Result<Work>) -> Result<()> {
+    pub fn submit(&mut self, item: Item, work: Result<R>) -> Result<()> {
         let (number, sender) = (self.submitted, self.outputs.0.clone());
         let on_event = move |event| {
             if let Event::Finished(output) = event {

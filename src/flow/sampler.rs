@@ -177,7 +177,7 @@ impl Sampler {
 
 fn record(graph: &mut Graph, shape: &Shape, network: &Mmdit, workspaces: &Workspaces, text: &Tensor) -> Result<()> {
     let [rows, sequences, all_jobs] = graph.tables([
-        (shape.network.image_rows + shape.network.text_rows, columns::<mmdit::Row>()),
+        (shape.network.image_rows + shape.network.text_rows, columns::<mmdit::TokenEntry>()),
         (shape.network.sequences, columns::<JointSequence>()),
         (shape.bands.iter().map(|band| band.jobs).sum(), columns::<StepJob>()),
     ])?;

@@ -26,6 +26,9 @@ pub struct Benchmark {
     pub target: Target,
     pub workload: Workload,
     pub model: String,
+    /// The folder of the model's controller, which the shapes of the paper differ in.
+    #[serde(default)]
+    pub controller: Option<String>,
     pub random_weights: bool,
     #[serde(default)]
     pub quantization: Quantization,
@@ -45,6 +48,26 @@ pub struct Benchmark {
 }
 
 impl Benchmark {
+    /// Fails unless it timed this work. The device, the kernels and the quantization are what a comparison may vary.
+    pub fn check_same_work(
+        &self,
+        target: Target,
+        workload: &Workload,
+        model: &Model,
+        flow: &FlowSettings,
+    ) -> Result<()> {
+        ensure!((self.target, &self.workload) == (target, workload), "it timed another target or other sizes");
+        ensure!(self.figures.first().is_some_and(|figure| figure.median > 0.0), "it has no time");
+        ensure!(self.model == model.folder.to_string(), "it timed another model, {}", self.model);
+        let has_same_controller = self.controller.is_none() || self.controller == model.manifest.controller;
+        ensure!(has_same_controller, "it timed another controller");
+        let settings = serde_json::to_value(flow)?;
+        for (name, value) in self.settings.as_object().into_iter().flatten().filter(|(name, _)| *name != "seed") {
+            ensure!(settings[name] == *value, "its `{name}` is {value}, and this run's is {}", settings[name]);
+        }
+        Ok(())
+    }
+
     pub fn run(
         target: Target,
         workload: &Workload,
@@ -53,6 +76,7 @@ impl Benchmark {
         device: DeviceId,
         runs: usize,
     ) -> Result<Self> {
+        let controller = model.manifest.controller.clone();
         let (model, limits) = workload.prepare(target, model);
         let load = || Engine::load(&device.open()?, &model, limits);
         let mut kernels = Vec::new();
@@ -89,6 +113,7 @@ impl Benchmark {
             target,
             workload: workload.clone(),
             model: model.folder.to_string(),
+            controller,
             random_weights: model.manifest.random_weights,
             quantization: model.quantization,
             settings: serde_json::to_value(flow)?,

@@ -6,8 +6,8 @@ mod roofline;
 mod trace;
 mod workload;
 
-pub use bench::{Benchmark, Figure};
-pub use profile::{Ceilings, KernelRow, Profile};
+pub use bench::Benchmark;
+pub use profile::{Ceilings, Profile};
 pub use roofline::roofline_svg;
 pub use trace::write_trace;
 pub use workload::{Target, Workload};

@@ -18,7 +18,7 @@ pub struct Ceilings {
 }
 
 impl Ceilings {
-    /// Times a large copy, and our own largest product on random data, in the device's quantization.
+    /// Times a large copy, and our own largest GEMM on random data, in the device's quantization.
     pub fn measure(device: &Device) -> Result<Self> {
         let (side, copied, runs) = if device.kind() == "cpu" { (1024, 256 << 20, 4) } else { (8192, 1 << 30, 40) };
         let (rows, quantised) = (vec![&[][..]; side], device.quantization().has_fp8_layers());
@@ -35,10 +35,10 @@ impl Ceilings {
             let plain = std::mem::replace(&mut input, output.clone());
             device.compile(vec![Op::Quantise(Quantise { input: plain, output })])?.run()?;
         }
-        let product = device.compile(vec![Op::Linear(Linear::new(&input, &weight, Activation::None, &output))])?;
-        product.run()?;
+        let gemm = device.compile(vec![Op::Linear(Linear::new(&input, &weight, Activation::None, &output))])?;
+        gemm.run()?;
         Ok(Self {
-            tflops: 2.0 * (side as f64).powi(3) * runs as f64 / product.time(runs)?.as_secs_f64() / 1e12,
+            tflops: 2.0 * (side as f64).powi(3) * runs as f64 / gemm.time(runs)?.as_secs_f64() / 1e12,
             gigabytes_per_second: 2.0 * copied as f64 * runs as f64
                 / device.time_copy(copied, runs)?.as_secs_f64()
                 / 1e9,

@@ -33,22 +33,22 @@ pub enum Target {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, clap::Args)]
 #[command(next_help_heading = "Sizes")]
 pub struct Workload {
-    /// Of the picture [default: 1024 with a VAE, else 128]
+    /// The width of the picture [default: 1024 with a VAE, else 128]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=8192))]
     pub width: Option<u32>,
-    /// Of the picture [default: the width]
+    /// The height of the picture [default: the width]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=8192))]
     pub height: Option<u32>,
-    /// Of the controller's prompt, and of each of the flow's conditions
+    /// The length of the controller's prompt, and of each of the flow's conditions
     #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     pub text_tokens: u32,
-    /// Of a thought
+    /// The length of a thought
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(2..=1 << 16))]
     pub new_tokens: u32,
     /// Jobs at once
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4096))]
     pub batch: u32,
-    /// Tokens guessed in a decoding pass. The texts here repeat themselves, so this shows the best case
+    /// Draft tokens in a pass of speculative decoding. The texts here repeat themselves, so this shows the best case
     #[arg(long, default_value_t = 0)]
     pub num_speculative_tokens: usize,
 }
@@ -103,9 +103,12 @@ impl Workload {
         Ok(match target {
             Target::Hop => {
                 let settings = Settings { condition: Condition::Trace, max_hops: 2, flow, ..manifest.settings() };
-                Work::Episode(Request { forced_thoughts: vec![thought; 2], ..Request::new(picture, query, settings) })
+                Work::Episode(EpisodeRequest {
+                    forced_thoughts: vec![thought; 2],
+                    ..EpisodeRequest::new(picture, query, settings)
+                })
             }
-            Target::Flow | Target::Edit | Target::Vae => Work::Edit(Edit {
+            Target::Flow | Target::Edit | Target::Vae => Work::Edit(EditRequest {
                 pictures: vec![picture],
                 prompt: condition,
                 width: None,
@@ -118,13 +121,16 @@ impl Workload {
                     .view_area
                     .filter(|&area| picture.width() * picture.height() > area)
                     .map(|area| fit(&picture, area));
-                let turn = Turn::new(
+                let turn = GenerateRequest::new(
                     vec![shrunk.unwrap_or(picture)],
                     condition,
                     Sampling { temperature: 0.0, ..Sampling::default() },
                     1,
                 );
-                Work::Reply(Turn { choices: if target == Target::Decode { vec![thought] } else { Vec::new() }, ..turn })
+                Work::Generate(GenerateRequest {
+                    choices: if target == Target::Decode { vec![thought] } else { Vec::new() },
+                    ..turn
+                })
             }
         })
     }

@@ -45,12 +45,12 @@ impl Token {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Row {
+struct PositionEntry {
     token: Token,
     slot: i32,
 }
 
-const PADDING: Row = Row { token: Token { id: -1, feature: -1, position: [0; 3] }, slot: -1 };
+const PADDING: PositionEntry = PositionEntry { token: Token { id: -1, feature: -1, position: [0; 3] }, slot: -1 };
 
 /// The last `tokens.len()` tokens of a sequence, which has room for them but has not cached them yet.
 #[derive(Clone, Copy)]
@@ -126,7 +126,7 @@ impl Network {
     fn record(&self, graph: &mut Graph, shape: &Shape, features: Option<&Tensor>) -> Result<Output> {
         let (heads, width) = (self.heads, self.embedding.cols());
         let [rows, sequences, block_tables, last_rows] = graph.tables([
-            (shape.rows, columns::<Row>()),
+            (shape.rows, columns::<PositionEntry>()),
             (shape.sequences, columns::<PagedSequence>()),
             (shape.sequences, shape.table_pages),
             (shape.sequences, 1),
@@ -293,7 +293,10 @@ impl Decoder {
             let queries = Span { start: rows.len() as i32, len: tokens.len() as i32 };
             sequences.push(PagedSequence { queries, context: context as i32 });
             rows.extend(
-                tokens.iter().zip(context - tokens.len()..).map(|(&token, at)| Row { token, slot: sequence.slot(at) }),
+                tokens
+                    .iter()
+                    .zip(context - tokens.len()..)
+                    .map(|(&token, at)| PositionEntry { token, slot: sequence.slot(at) }),
             );
             block_tables[index * shape.table_pages..][..pages.len()].copy_from_slice(pages);
             last_rows[index] = rows.len() as i32 - 1;

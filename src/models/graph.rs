@@ -10,7 +10,7 @@ use crate::backend::{DType, Device, Program, ROW_ALIGNMENT, Tensor, fp8};
 
 /// A cache starts again when it holds this many passes, so that odd sizes cannot grow it without end.
 const MAX_PASSES: usize = 128;
-/// Likewise when buffers of this size are replaced by larger ones, because its older passes would keep them alive.
+/// A cache also starts again when this much has been replaced by larger buffers, since its older passes keep it alive.
 const MAX_OUTGROWN_BYTES: usize = 64 << 20;
 
 /// The capacity that serves `count` rows. Few sizes exist, and large ones waste at most an eighth.

@@ -29,6 +29,16 @@ impl Latent {
         Self { size, values: transpose(planes, size[0] * size[1]) }
     }
 
+    /// From `[token, channel, 2, 2]`, which is how diffusers packs Qwen-Image's latents. The sides must be even.
+    pub fn from_packed(size @ [height, width]: [usize; 2], tokens: &[f32]) -> Self {
+        let channels = tokens.len() / (height * width);
+        let value = |(y, x, channel): (usize, usize, usize)| {
+            let token = y / 2 * (width / 2) + x / 2;
+            tokens[(token * channels + channel) * 4 + y % 2 * 2 + x % 2]
+        };
+        Self { size, values: itertools::iproduct!(0..height, 0..width, 0..channels).map(value).collect() }
+    }
+
     pub fn planar(&self) -> Vec<f32> {
         transpose(&self.values, self.channels())
     }

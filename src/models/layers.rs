@@ -12,7 +12,7 @@ pub fn flops(weight: &Weight) -> f64 {
     2.0 * weight.outputs as f64 * weight.inputs as f64
 }
 
-/// Both products of attention, for `pairs` of a query and a key.
+/// Both GEMMs of attention, for `pairs` of a query and a key.
 pub fn attention_flops(pairs: usize, query_width: usize) -> f64 {
     4.0 * pairs as f64 * query_width as f64
 }

@@ -2,7 +2,7 @@
 //!
 //! `x` is `[image rows + text rows, width]`: the image tokens of every sequence, then the text tokens of every
 //! sequence.
-//! So each linear is one launch of two products, and a sequence is two spans.
+//! So each linear is one launch of two GEMMs, and a sequence is two spans.
 
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
@@ -36,7 +36,7 @@ impl Branch {
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct Row {
+pub struct TokenEntry {
     position: [i32; 3],
     modulation: i32,
     stream: i32,
@@ -56,7 +56,7 @@ pub struct Shape {
 /// The tables of a pass, at full capacity. Each sequence is its image span, then its text span.
 pub struct Layout {
     pub shape: Shape,
-    pub rows: Vec<Row>,
+    pub rows: Vec<TokenEntry>,
     pub sequences: Vec<JointSequence>,
 }
 
@@ -82,13 +82,13 @@ struct Block {
     /// By [`Stream`], as are the rows of `head_norms`.
     halves: [Half; 2],
     head_norms: Tensor,
-    /// [`HeadCodes::scales`], if attention is quantised.
+    /// [`Fp8Qk::scales`], if attention is quantised.
     code_scales: Option<[f32; 2]>,
 }
 
 fn quantises_attention(device: &Device, size: usize) -> Result<bool> {
     let wanted = device.quantization() == Quantization::Fp8Attention;
-    let (on_gpu, on_cpu) = (HeadCodes::GPU_HEAD_SIZE, HeadCodes::GROUP);
+    let (on_gpu, on_cpu) = (Fp8Qk::GPU_HEAD_SIZE, Fp8Qk::GROUP);
     let suits = if device.kind() == "cuda" { size == on_gpu } else { size.is_multiple_of(on_cpu) };
     ensure!(
         suits || !wanted,
@@ -116,7 +116,7 @@ impl Block {
         let norms = ["norm_q", "norm_k", "norm_added_q", "norm_added_k"]
             .map(|name| attention.at(name).floats("weight", &[size]));
         let norms = norms.into_iter().collect::<Result<Vec<_>>>()?;
-        let code_scale = |first| HeadCodes::scale_after_norm(size, norms[first..].iter().step_by(2).flatten());
+        let code_scale = |first| Fp8Qk::scale_after_norm(size, norms[first..].iter().step_by(2).flatten());
         Ok(Self {
             halves: [
                 half(["to_q", "to_k", "to_v"], "to_out.0", "img_mlp")?,
@@ -163,7 +163,7 @@ impl Streams {
         gate: Option<&Tensor>,
         output: &Tensor,
     ) -> Op {
-        let products = self.rows.iter().zip(weights).map(|(rows, weight)| Product {
+        let gemms = self.rows.iter().zip(weights).map(|(rows, weight)| Gemm {
             input: input.slice_rows(rows.clone()),
             weight: weight.clone(),
             output: output.slice_rows(rows.clone()),
@@ -173,7 +173,7 @@ impl Streams {
             }),
         });
         Op::Linear(Linear {
-            products: products.collect(),
+            gemms: gemms.collect(),
             activation,
             accumulate: gate.is_some(),
             window: None,
@@ -240,10 +240,9 @@ impl Mmdit {
             let input = graph.input_of(&halves[0].qkv, "normed", x.rows())?;
             let hidden = graph.input_of(&halves[0].mlp.down, "hidden", x.rows())?;
             let codes = match block.code_scales {
-                Some(scales) => Some(HeadCodes {
-                    codes: graph.buffer("codes", DType::E4m3, x.rows(), heads.rotated_width())?,
-                    scales,
-                }),
+                Some(scales) => {
+                    Some(Fp8Qk { codes: graph.buffer("codes", DType::E4m3, x.rows(), heads.rotated_width())?, scales })
+                }
                 None => None,
             };
             // Attention can write quantised rows only if a head is one block of scales.
@@ -322,19 +321,24 @@ impl Mmdit {
             ]);
             for (frame, grid) in (0..).zip(&branch.grids) {
                 let sigma = if frame > 0 && self.config.zero_cond_t { 0.0 } else { branch.sigma };
-                let token = Row { modulation: self.modulation.row(sigma, Stream::Image)?, ..Row::default() };
+                let token =
+                    TokenEntry { modulation: self.modulation.row(sigma, Stream::Image)?, ..TokenEntry::default() };
                 let [ys, xs] = grid.map(|side| -(side.div_ceil(2) as i32)..(side / 2) as i32);
-                ys.for_each(|y| rows.extend(xs.clone().map(|x| Row { position: [frame, y, x], ..token })));
+                ys.for_each(|y| rows.extend(xs.clone().map(|x| TokenEntry { position: [frame, y, x], ..token })));
             }
             let first = branch.grids.iter().flatten().max().map_or(0, |side| side / 2) as i32;
             let (modulation, stream) = (self.modulation.row(branch.sigma, Stream::Text)?, Stream::Text as i32);
-            let token =
-                |(at, source): (i32, usize)| Row { position: [at; 3], modulation, stream, source: source as i32 };
+            let token = |(at, source): (i32, usize)| TokenEntry {
+                position: [at; 3],
+                modulation,
+                stream,
+                source: source as i32,
+            };
             text_rows.extend((first..).zip(branch.text.clone()).map(token));
         }
-        rows.resize(shape.image_rows, Row::default());
+        rows.resize(shape.image_rows, TokenEntry::default());
         rows.extend(text_rows);
-        rows.resize(shape.image_rows + shape.text_rows, Row::default());
+        rows.resize(shape.image_rows + shape.text_rows, TokenEntry::default());
         sequences.resize(shape.sequences, JointSequence::default());
         Ok(Layout { shape, rows, sequences })
     }

@@ -19,7 +19,7 @@ const ROPE_THETA: f64 = 1e4;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-struct Row {
+struct PatchEntry {
     position: [i32; 3],
     /// The four learned positions around the patch, and their bilinear weights.
     corners: [i32; 4],
@@ -125,7 +125,7 @@ impl Network {
         let per_token = config.spatial_merge_size.pow(2);
         let count = shape.tokens * per_token;
         let [rows, pictures, windows] = graph.tables([
-            (count, columns::<Row>()),
+            (count, columns::<PatchEntry>()),
             (shape.pictures, columns::<JointSequence>()),
             (shape.windows, columns::<JointSequence>()),
         ])?;
@@ -192,13 +192,13 @@ impl Network {
     }
 
     /// `patch` and `patches` are a position and a size. The learned table is stretched with its corners aligned.
-    fn row(&self, patch: [usize; 2], patches: [usize; 2]) -> Row {
+    fn row(&self, patch: [usize; 2], patches: [usize; 2]) -> PatchEntry {
         let side = self.config.num_position_embeddings.map_or(1, usize::isqrt);
         let [ys, xs] = [0, 1].map(|axis| {
             let at = (patch[axis] * (side - 1)) as f32 / (patches[axis] - 1).max(1) as f32;
             [(at as usize, 1.0 - at.fract()), ((at as usize + 1).min(side - 1), at.fract())]
         });
-        Row {
+        PatchEntry {
             position: [0, patch[0] as i32, patch[1] as i32],
             corners: std::array::from_fn(|corner| (ys[corner / 2].0 * side + xs[corner % 2].0) as i32),
             weights: std::array::from_fn(|corner| ys[corner / 2].1 * xs[corner % 2].1),
@@ -298,7 +298,7 @@ impl VisionTower {
             windows: capacity(windows.len()),
             most_tokens: capacity(feature_rows.iter().map(Vec::len).max().unwrap_or(0)),
         };
-        rows.resize(shape.tokens * merge.pow(2), Row::default());
+        rows.resize(shape.tokens * merge.pow(2), PatchEntry::default());
         whole.resize(shape.pictures, JointSequence::default());
         windows.resize(shape.windows, JointSequence::default());
 

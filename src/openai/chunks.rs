@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::completion::{Answer, THOUGHT_SEPARATOR};
 use super::{ApiError, Completion};
-use crate::engine::{Ending, Output, WrittenToken};
+use crate::engine::{Ending, GeneratedToken, Output};
 use crate::solver::Report;
 
 const OBJECT: &str = "chat.completion.chunk";
@@ -26,7 +26,7 @@ impl Chunks {
         self.chunk(json!({"role": "assistant", "content": ""}), Value::Null, None, None)
     }
 
-    pub fn token(&mut self, token: WrittenToken) -> Option<Value> {
+    pub fn token(&mut self, token: GeneratedToken) -> Option<Value> {
         let logprobs = self.completion.logprobs(std::slice::from_ref(&token));
         let field = if self.completion.problem.is_some() { "reasoning_content" } else { "content" };
         let text = self.separated(&token.piece);

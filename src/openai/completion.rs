@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 
 use super::{ApiError, Deployment, unix_time};
 use crate::digest::random_seed;
-use crate::engine::{Ending, FinishReason, Logprob, Outcome, Output, Platform, StopFilter, Watch, WrittenToken};
+use crate::engine::{
+    Ending, EpisodeOutput, FinishReason, GeneratedToken, Logprob, Output, Platform, StopFilter, Watch,
+};
 use crate::solver::{Problem, Report};
 
 pub(super) const THOUGHT_SEPARATOR: &str = "\n\n";
@@ -45,7 +47,7 @@ impl Completion {
     }
 
     /// The body of the response. `tokens` are those of all of the work's [`Token`](crate::engine::Event::Token) events.
-    pub fn respond(&self, output: &Output, tokens: &[WrittenToken]) -> Result<Value, ApiError> {
+    pub fn respond(&self, output: &Output, tokens: &[GeneratedToken]) -> Result<Value, ApiError> {
         let Answer { content, ending, usage, report } = self.answer(output)?;
         let mut message = json!({"role": "assistant", "content": content});
         if let Some(report) = &report {
@@ -67,8 +69,8 @@ impl Completion {
         body
     }
 
-    pub(super) fn logprobs(&self, tokens: &[WrittenToken]) -> Value {
-        let entry = |token: &WrittenToken| {
+    pub(super) fn logprobs(&self, tokens: &[GeneratedToken]) -> Value {
+        let entry = |token: &GeneratedToken| {
             let (chosen, likeliest) = token.logprobs.split_first()?;
             let mut entry = describe_token(chosen);
             entry["top_logprobs"] = likeliest.iter().map(describe_token).collect();
@@ -82,7 +84,7 @@ impl Completion {
 
     pub(super) fn answer(&self, output: &Output) -> Result<Answer, ApiError> {
         match (output, &self.problem) {
-            (Output::Reply(reply), _) => {
+            (Output::Generate(reply), _) => {
                 let usage = usage(reply.prompt_tokens, reply.token_ids.len(), 0);
                 Ok(Answer { content: reply.text.clone(), ending: reply.finish_reason, usage, report: None })
             }
@@ -91,7 +93,7 @@ impl Completion {
         }
     }
 
-    fn episode_answer(&self, problem: &Problem, outcome: &Outcome) -> Answer {
+    fn episode_answer(&self, problem: &Problem, outcome: &EpisodeOutput) -> Answer {
         let report = Report::new(problem, outcome, self.platform);
         // A level is judged by its plan, whatever else the model says.
         let answer = report.answer.clone().filter(|_| problem.level.is_none() || report.plan.is_empty());
@@ -110,13 +112,13 @@ impl Completion {
 pub fn token_counts(output: &Output) -> (usize, usize) {
     match output {
         Output::Episode(outcome) => episode_token_counts(outcome),
-        Output::Reply(reply) => (reply.prompt_tokens, reply.token_ids.len()),
+        Output::Generate(reply) => (reply.prompt_tokens, reply.token_ids.len()),
         Output::Edit(_) => (0, 0),
     }
 }
 
 /// Later prompts only repeat the first one and the thoughts.
-fn episode_token_counts(Outcome { hops, .. }: &Outcome) -> (usize, usize) {
+fn episode_token_counts(EpisodeOutput { hops, .. }: &EpisodeOutput) -> (usize, usize) {
     (hops.first().map_or(0, |hop| hop.prompt_tokens), hops.iter().map(|hop| hop.thought_tokens).sum())
 }
 

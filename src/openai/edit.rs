@@ -11,7 +11,7 @@ use super::messages::check_text_size;
 use super::pictures::PictureBudget;
 use super::unsupported::unsupported;
 use super::{ApiError, Deployment, MAX_STEPS, unix_time};
-use crate::engine::{Edit, Output, Work};
+use crate::engine::{EditOutput, EditRequest};
 use crate::solver::{FlowOverrides, set_field};
 
 const MAX_SIDE: u32 = 4096;
@@ -22,7 +22,7 @@ const FORMATS: [(&str, ImageFormat); 3] =
     [("png", ImageFormat::Png), ("jpeg", ImageFormat::Jpeg), ("webp", ImageFormat::WebP)];
 
 #[derive(Default)]
-pub struct EditRequest {
+pub struct EditForm {
     pub model: Option<String>,
     files: Vec<Vec<u8>>,
     prompt: Option<String>,
@@ -39,7 +39,7 @@ pub struct EditResponder {
     report: Value,
 }
 
-impl EditRequest {
+impl EditForm {
     /// Takes one field of the form.
     pub fn set(&mut self, name: &str, bytes: Vec<u8>) -> Result<(), ApiError> {
         match name.split('[').next() {
@@ -90,7 +90,7 @@ impl EditRequest {
     }
 
     /// Decodes the pictures, so it may take a while. `default_seed` serves a request that has none.
-    pub fn prepare(self, deployment: &Deployment, default_seed: u64) -> Result<(Work, EditResponder), ApiError> {
+    pub fn prepare(self, deployment: &Deployment, default_seed: u64) -> Result<(EditRequest, EditResponder), ApiError> {
         let (manifest, mut overrides) = (&deployment.model.manifest, deployment.overrides.flow.clone());
         let prompt = self.prompt.ok_or_else(|| must_be("prompt", "given"))?;
         if self.files.is_empty() {
@@ -107,15 +107,14 @@ impl EditRequest {
         let pictures = pictures.map_err(|error| ApiError::invalid("image", error))?;
         let report = json!({"settings": settings, "warnings": manifest.untrained_flow(&settings)});
         let (width, height) = self.size.unzip();
-        let edit = Edit { pictures, prompt, width, height, settings, noise: None };
-        Ok((Work::Edit(edit), EditResponder { format: FORMATS[self.format], report }))
+        let edit = EditRequest { pictures, prompt, width, height, settings, noise: None };
+        Ok((edit, EditResponder { format: FORMATS[self.format], report }))
     }
 }
 
 impl EditResponder {
     /// The body of the response. It encodes the picture, so it may take a while.
-    pub fn respond(&self, output: &Output) -> Result<Value, ApiError> {
-        let Output::Edit(edited) = output else { return Err(ApiError::new(500, "the output is not an edit's")) };
+    pub fn respond(&self, edited: &EditOutput) -> Result<Value, ApiError> {
         let ((name, format), mut file) = (self.format, Cursor::new(Vec::new()));
         let written = edited.picture.write_to(&mut file, format);
         written.map_err(|error| ApiError::new(500, format!("cannot encode the picture: {error}")))?;

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::messages::{Conversation, texts};
-use crate::engine::{Content, Model, Pictures, Request};
+use crate::engine::{Content, EpisodeRequest, Model, Pictures};
 use crate::models::tokenizer::Role;
 use crate::solver::{Overrides, Problem};
 use crate::tasks::Level;
@@ -13,7 +13,7 @@ pub(super) fn pose_episode(
     conversation: &Conversation,
     model: &Model,
     overrides: &Overrides,
-) -> Result<Option<(Problem, Request)>> {
+) -> Result<Option<(Problem, EpisodeRequest)>> {
     let last_user = conversation.iter().rfind(|(role, _)| *role == Role::User);
     let contents = last_user.map_or(&[][..], |(_, contents)| contents);
     let problem = if model.draws { read_problem(contents, model, overrides)? } else { None };

@@ -36,7 +36,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use chunks::Chunks;
 pub use completion::{Completion, token_counts};
-pub use edit::{EditRequest, EditResponder};
+pub use edit::{EditForm, EditResponder};
 pub use error::ApiError;
 pub use request::ChatRequest;
 

@@ -8,7 +8,7 @@ use super::episode::pose_episode;
 use super::messages::read_conversation;
 use super::unsupported::{refuse_others, refuse_unsupported};
 use super::{ApiError, Completion, Deployment, MAX_STEPS};
-use crate::engine::{Sampling, StopFilter, Turn, Watch, Work};
+use crate::engine::{GenerateRequest, Sampling, StopFilter, Watch, Work};
 use crate::json::check_value_count;
 use crate::solver::{Overrides, set_field};
 
@@ -93,8 +93,9 @@ impl ChatRequest {
                     return Err(ApiError::invalid(&name, cause));
                 }
                 let (choices, stop) = (Vec::new(), stop.clone());
-                let turn = Turn { messages, sampling, max_tokens, seed, choices, stop, watch, record: false };
-                (Work::Reply(turn), None)
+                let turn =
+                    GenerateRequest { messages, sampling, max_tokens, seed, choices, stop, watch, record: false };
+                (Work::Generate(turn), None)
             }
         };
         let streams_usage = self.stream_options["include_usage"] == true;

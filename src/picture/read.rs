@@ -15,7 +15,7 @@ use crate::signature::refuse_unreadable;
 
 /// A larger picture is refused from its header, before it takes any memory.
 pub const MAX_PIXELS: u64 = 64_000_000;
-/// Likewise for the pictures of one prompt together.
+/// The limit for the pictures of one prompt together.
 const MAX_TOTAL_PIXELS: u64 = 4 * MAX_PIXELS;
 /// Enough for the largest picture without compression, at 16 bits and with alpha.
 const MAX_FILE_BYTES: u64 = 512 << 20;

@@ -11,9 +11,10 @@ use axum::response::{IntoResponse, Response, Sse};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
-use super::job::{Job, Progress};
+use super::call::{Call, Progress};
 use super::routes::unreadable_body;
 use super::state::Shared;
+use crate::engine::Work;
 use crate::openai::{ApiError, ChatRequest, Chunks};
 
 pub(super) async fn complete(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
@@ -21,7 +22,7 @@ pub(super) async fn complete(State(shared): State<Arc<Shared>>, request: Request
         Bytes::from_request(request, &()).await.map_err(|error| unreadable_body(error.status(), error.body_text()))
     };
     let (place, body) = shared.admit(upload).await?;
-    let (job, (completion, streams)) = Job::start(shared, place, move |shared| {
+    let (call, (completion, streams)) = Call::start(shared, place, move |shared| {
         let request = ChatRequest::parse(&body)?;
         shared.check_model(request.model.as_deref())?;
         let streams = request.streams();
@@ -30,20 +31,20 @@ pub(super) async fn complete(State(shared): State<Arc<Shared>>, request: Request
     })
     .await?;
     if streams {
-        return stream_events(Relay { job, chunks: Chunks::new(completion) }).await;
+        return stream_events(Relay { call, chunks: Chunks::new(completion) }).await;
     }
-    Ok(Json(job.finish(move |output, tokens| completion.respond(output, tokens)).await?).into_response())
+    Ok(Json(call.finish(move |output, tokens| completion.respond(output, tokens)).await?).into_response())
 }
 
 struct Relay {
-    job: Job,
+    call: Call<Work>,
     chunks: Chunks,
 }
 
 impl Relay {
-    /// The chunks of the job's next event, and the relay if more will follow.
+    /// The chunks of the call's next event, and the relay if more will follow.
     async fn advance(mut self) -> Result<(Vec<Value>, Option<Self>), ApiError> {
-        let chunk = match self.job.next().await? {
+        let chunk = match self.call.next().await? {
             Progress::Token(token) => self.chunks.token(token),
             Progress::Thought(thought) => self.chunks.thought(&thought),
             Progress::Finished(output) => return Ok((self.chunks.closing(&output)?, None)),

@@ -7,24 +7,24 @@ use axum::extract::multipart::MultipartError;
 use axum::extract::{FromRequest, Multipart, Request, State};
 use serde_json::Value;
 
-use super::job::Job;
+use super::call::Call;
 use super::routes::unreadable_body;
 use super::state::Shared;
-use crate::openai::{ApiError, EditRequest};
+use crate::openai::{ApiError, EditForm};
 
 pub(super) async fn edit(State(shared): State<Arc<Shared>>, request: Request) -> Result<Json<Value>, ApiError> {
     let (place, form) = shared.admit(read_form(request)).await?;
     shared.check_model(form.model.as_deref())?;
-    let (job, responder) =
-        Job::start(shared, place, |shared| form.prepare(&shared.deployment, shared.next_seed())).await?;
-    job.finish(move |output, _| responder.respond(output)).await.map(Json)
+    let (call, responder) =
+        Call::start(shared, place, |shared| form.prepare(&shared.deployment, shared.next_seed())).await?;
+    call.finish(move |output, _| responder.respond(output)).await.map(Json)
 }
 
-async fn read_form(request: Request) -> Result<EditRequest, ApiError> {
+async fn read_form(request: Request) -> Result<EditForm, ApiError> {
     let not_a_form = |_| ApiError::new(400, "the body must be multipart/form-data");
     let unreadable = |error: MultipartError| unreadable_body(error.status(), error.body_text());
     let mut fields = Multipart::from_request(request, &()).await.map_err(not_a_form)?;
-    let (mut form, mut checked) = (EditRequest::default(), Ok(()));
+    let (mut form, mut checked) = (EditForm::default(), Ok(()));
     // A client that is still sending would miss a refusal, so the form is read to its end.
     while let Some(field) = fields.next_field().await.map_err(unreadable)? {
         let name = field.name().unwrap_or_default().to_owned();

@@ -1,10 +1,10 @@
 //! An OpenAI-compatible HTTP server over a [`Service`]. `docs/server.md` is its manual.
 
 mod access;
+mod call;
 mod chat;
 mod connections;
 mod edits;
-mod job;
 mod metrics;
 mod options;
 mod routes;

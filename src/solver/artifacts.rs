@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
 use super::Problem;
-use crate::engine::{Outcome, Recording, StepRecording};
+use crate::engine::{EpisodeOutput, Recording, StepRecording};
 use crate::picture::{Destination, Frame, film_strip, write_animation};
 use crate::staging;
 
@@ -37,17 +37,17 @@ pub fn prepare_folder(folder: &Path) -> Result<()> {
     probe.map(drop).with_context(|| format!("cannot write to the folder {}", folder.display()))
 }
 
-fn recordings(outcome: &Outcome) -> impl Iterator<Item = (&String, &Recording)> {
+fn recordings(outcome: &EpisodeOutput) -> impl Iterator<Item = (&String, &Recording)> {
     outcome.hops.iter().filter_map(|hop| Some((&hop.thought, hop.recording.as_ref()?)))
 }
 
-fn frames(outcome: &Outcome) -> Vec<Frame<'_>> {
+fn frames(outcome: &EpisodeOutput) -> Vec<Frame<'_>> {
     let hops = recordings(outcome).enumerate();
     hops.map(|(hop, (thought, recording))| Frame { picture: &recording.picture, caption: format!("{hop}. {thought}") })
         .collect()
 }
 
-pub fn write_film_strip(path: PathBuf, outcome: &Outcome) -> Result<()> {
+pub fn write_film_strip(path: PathBuf, outcome: &EpisodeOutput) -> Result<()> {
     Destination::new(path)?.save(&film_strip(&frames(outcome)))
 }
 
@@ -71,7 +71,7 @@ fn write_steps(folder: &Path, steps: &[StepRecording]) -> Result<()> {
 
 /// Writes each recorded hop's picture, a film strip, an animation and the float workspaces into an existing folder.
 /// Recorded steps get a strip and an animation of their own.
-pub fn write_artifacts(folder: &Path, outcome: &Outcome) -> Result<()> {
+pub fn write_artifacts(folder: &Path, outcome: &EpisodeOutput) -> Result<()> {
     let write = || -> Result<()> {
         let frames = frames(outcome);
         for (hop, frame) in frames.iter().enumerate() {

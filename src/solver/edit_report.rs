@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::engine::{Edited, FlowSettings, Platform};
+use crate::engine::{EditOutput, FlowSettings, Platform};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct EditReport {
@@ -22,12 +22,12 @@ pub struct EditReport {
 impl EditReport {
     pub fn new(
         output: &Path,
-        edited: &Edited,
+        edited: &EditOutput,
         platform: Platform,
         settings: FlowSettings,
         warnings: Vec<String>,
     ) -> Self {
-        let ((width, height), &Edited { seconds, flops, .. }) = (edited.picture.dimensions(), edited);
+        let ((width, height), &EditOutput { seconds, flops, .. }) = (edited.picture.dimensions(), edited);
         Self { output: output.to_string_lossy().into(), width, height, platform, seconds, flops, settings, warnings }
     }
 }

@@ -8,7 +8,7 @@ use image::imageops::{self, FilterType};
 
 use super::depiction::Depiction;
 use super::{Overrides, Provenance, View};
-use crate::engine::{Manifest, Mode, Pictures, Request, Settings};
+use crate::engine::{EpisodeRequest, Manifest, Mode, Pictures, Settings};
 use crate::tasks::{self, Content, Ends, Grid, Level, NoLevel, Reading};
 
 /// A picture and a query for one model. If it is a level, the plan can be judged.
@@ -173,8 +173,8 @@ impl Problem {
         }
     }
 
-    pub fn request(&self) -> Request {
-        Request::new(self.picture.clone(), &self.query, self.settings.clone())
+    pub fn request(&self) -> EpisodeRequest {
+        EpisodeRequest::new(self.picture.clone(), &self.query, self.settings.clone())
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Problem, Provenance};
-use crate::engine::{Cost, FinishReason, KvBytes, Outcome, Platform, Settings};
+use crate::engine::{Cost, EpisodeOutput, FinishReason, KvBytes, Platform, Settings};
 use crate::tasks::Task;
 
 #[derive(Clone, Debug, Serialize)]
@@ -32,7 +32,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(problem: &Problem, outcome: &Outcome, platform: Platform) -> Self {
+    pub fn new(problem: &Problem, outcome: &EpisodeOutput, platform: Platform) -> Self {
         let drawn = problem.read_route(&outcome.picture);
         let plan = drawn.as_ref().unwrap_or(&outcome.plan).clone();
         let verdict = problem.level.as_ref().map(|level| level.judge_with_answer(&plan, outcome.answer.as_deref()));

@@ -184,7 +184,7 @@ impl Level {
         direction.step(place, self.rows(), self.cols)
     }
 
-    /// Likewise, unless a wall is in the way.
+    /// The neighbouring cell, unless a wall is in the way.
     pub(super) fn through(&self, place: usize, direction: Direction) -> Option<usize> {
         self.beside(place, direction).filter(|&next| {
             let owner = self.cells[next.max(place)];

@@ -23,7 +23,7 @@ impl Level {
         self.read_route_on(picture, Grid::of_tiles(self))
     }
 
-    /// Likewise for any picture of the level, whose cells lie on `grid`.
+    /// Reads the route on any picture of the level, whose cells lie on `grid`.
     /// A room's plan also has `pick` where the line is first beside the printer, and `drop toggle` at its end.
     pub fn read_route_on(&self, picture: &RgbImage, grid: Grid) -> Vec<String> {
         let steps = Ink::new(picture, grid).map_or_else(Vec::new, |ink| ink.follow(self.start));

@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use crate::sandbox::{Run, Sandbox, assert_in_order};
+use crate::support::Tolerance;
 
 /// A kernel, a pattern in its PTX, what replaces it, and part of what the emulator or the comparison must then say.
 const FAULTS: [[&str; 4]; 18] = [
@@ -105,6 +106,23 @@ fn a_job_goes_on_without_kernels_that_are_wrong_or_hang() {
     assert_in_order(&run.stderr, &["linear_mma_32x32 failed", "hung", "linear_stream_8_normed failed", "wrong"]);
     let kernels = machine.kernels("");
     assert!(has(&kernels, "linear_stream_8") && !has(&kernels, "normed") && !has(&kernels, "32x32"), "{kernels:?}");
+}
+
+#[test]
+#[ignore = "needs a build with nvcc"]
+fn fp8_goes_on_without_the_kernels_that_write_quantised_rows() {
+    let machine = Machine::new("").patched([".*_quantised.*", "ret;", "trap;"]);
+    let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+    let [found, expected] = ["cuda", "cpu"].map(|device| {
+        let flags = "--prompt red --no-resize -W 64 -H 48 --steps 2 --quantization fp8";
+        let mut edit = machine.command(&format!("edit --device {device} --output {device}.png {flags}"));
+        edit.args([format!("--model={fixtures}/edit"), format!("--image={fixtures}/pictures/aligned.png")]);
+        let has_warned = Run::of(&mut edit).assert_exit(0).stderr.contains("attention_wgmma_128_quantised failed");
+        assert_eq!(has_warned, device == "cuda");
+        let picture = specflow::picture::open(machine.sandbox.path(&format!("{device}.png"))).unwrap();
+        picture.iter().map(|&level| f32::from(level)).collect::<Vec<_>>()
+    });
+    Tolerance { worst: 48.0, rms: 6.0 }.check("the picture", &found, &expected);
 }
 
 /// One kernel alone cannot show this, so it passes the self-check.

@@ -76,3 +76,17 @@ fn any_command_can_be_traced() {
     let trace: Value = serde_json::from_slice(&sandbox.read("trace.json")).unwrap();
     assert_eq!(names(&trace, "name").iter().filter(|name| *name == "euler_step").count(), 10);
 }
+
+#[test]
+fn a_comparison_refuses_other_work_and_fails_when_slower() {
+    let sandbox = Sandbox::with_model();
+    let bench = |flags: &str| sandbox.run(&format!("bench flow {SMALL} --runs 1 --json {flags}"));
+    let mut saved = bench("").json(0);
+    for (milliseconds, status) in [(1e-9, 1), (1e9, 0)] {
+        saved["figures"][0]["median"] = milliseconds.into();
+        sandbox.write("saved.json", saved.to_string());
+        bench("--compare saved.json --fail-if-slower 5").assert_exit(status);
+    }
+    bench("--compare saved.json --steps 2").assert_refused(&["`steps` is 5"]);
+    bench("--compare saved.json --model model").assert_refused(&["another model"]);
+}

@@ -6,7 +6,9 @@ use std::sync::{LazyLock, mpsc};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use specflow::backend::{Device, DeviceId};
-use specflow::engine::{Engine, Event, Limits, Mode, Model, Outcome, Output, Request, Sampling, Service, Turn, Work};
+use specflow::engine::{
+    Engine, EpisodeOutput, EpisodeRequest, Event, GenerateRequest, Limits, Mode, Model, Output, Sampling, Service, Work,
+};
 use specflow::flow::Schedule;
 use specflow::solver::{FlowOverrides, Overrides, Problem};
 use specflow::tasks::{Level, Task};
@@ -18,7 +20,7 @@ on_every_device!(a_ragged_batch_changes_no_bit);
 const JOBS: usize = 7;
 
 /// They differ in size, band, step count, guidance and mode.
-fn job(index: usize) -> Request {
+fn job(index: usize) -> EpisodeRequest {
     let flow = |flow| Overrides { max_hops: Some(3), flow, ..Overrides::default() };
     let default = FlowOverrides::default;
     let (task, size, overrides) = match index {
@@ -32,13 +34,13 @@ fn job(index: usize) -> Request {
     };
     let problem =
         Problem::level(Level::generate(task, size, 7, 0).unwrap(), None, &Model::nano().unwrap().manifest, &overrides);
-    Request { record: true, ..problem.unwrap().request() }
+    EpisodeRequest { record: true, ..problem.unwrap().request() }
 }
 
 /// Each hop's thought, logits and workspace.
 type Trace = (Vec<String>, Vec<(Vec<f32>, Vec<f32>)>);
 
-fn trace(outcome: Outcome) -> Trace {
+fn trace(outcome: EpisodeOutput) -> Trace {
     let texts = thoughts(&outcome);
     (
         texts,
@@ -46,7 +48,7 @@ fn trace(outcome: Outcome) -> Trace {
     )
 }
 
-/// With no reuse and no guessing either.
+/// With no reuse and no speculative decoding either.
 fn alone(device: &Device) -> Vec<Trace> {
     let plain = Limits { max_model_len: 4096, prefix_caching: false, num_speculative_tokens: 0, ..Limits::default() };
     let mut engine = Engine::load(device, &Model::nano().unwrap(), plain).unwrap();
@@ -142,8 +144,8 @@ fn work_is_prepared_while_the_engine_has_no_room_for_it() {
 
     let (long, mut long_query, mut long_null_text) = ("Find a path. ".repeat(5000), job(0), job(0));
     (long_query.query, long_null_text.settings.flow.negative_prompt) = (long.clone(), long);
-    let large_picture = Turn::new(vec![image::RgbImage::new(1500, 1500)], "", Sampling::default(), 1);
-    for work in [Work::Episode(long_query), Work::Episode(long_null_text), Work::Reply(large_picture)] {
+    let large_picture = GenerateRequest::new(vec![image::RgbImage::new(1500, 1500)], "", Sampling::default(), 1);
+    for work in [Work::Episode(long_query), Work::Episode(long_null_text), Work::Generate(large_picture)] {
         let sender = sender.clone();
         let _submission = service.submit(work, move |event| _ = sender.send(event));
         let Ok(Event::Finished(Err(error))) = events.recv() else { panic!("it was not refused") };
@@ -153,7 +155,7 @@ fn work_is_prepared_while_the_engine_has_no_room_for_it() {
 }
 
 #[test]
-fn guessing_saves_passes() {
+fn speculative_decoding_saves_passes() {
     let steps = |num_speculative_tokens| {
         let mut engine = Engine::load(
             &Device::cpu(),

@@ -1,7 +1,7 @@
 //! How episodes end, and what their modes and thoughts change.
 
 use specflow::backend::Device;
-use specflow::engine::{Condition, Engine, FinishReason, Limits, Mode, Model, Outcome, Request};
+use specflow::engine::{Condition, Engine, EpisodeOutput, EpisodeRequest, FinishReason, Limits, Mode, Model};
 use specflow::solver::Overrides;
 use specflow::tasks::{Level, Task};
 
@@ -15,9 +15,9 @@ fn maze() -> Level {
     Level::generate(Task::Maze, 4, 3, 0).unwrap()
 }
 
-fn forced(engine: &mut Engine, overrides: &Overrides, thoughts: &[&str]) -> Outcome {
+fn forced(engine: &mut Engine, overrides: &Overrides, thoughts: &[&str]) -> EpisodeOutput {
     let forced_thoughts = thoughts.iter().map(ToString::to_string).collect();
-    engine.run(Request { forced_thoughts, record: true, ..request(engine, &maze(), overrides) }, |_| {}).unwrap()
+    engine.run(EpisodeRequest { forced_thoughts, record: true, ..request(engine, &maze(), overrides) }, |_| {}).unwrap()
 }
 
 fn generated_levels_are_solved(device: &Device) {
@@ -100,7 +100,9 @@ fn an_answer_is_held_to_its_choices() {
     let (mut engine, overrides) = (nano(&Device::cpu()), Overrides { mode: Some(Mode::Text), ..Overrides::default() });
     let mut ask = |thought: &str| {
         let (choices, forced_thoughts) = (vec!["yes".into(), "no, never".into()], vec![thought.into()]);
-        engine.run(Request { choices, forced_thoughts, ..request(&engine, &maze(), &overrides) }, |_| {}).unwrap()
+        engine
+            .run(EpisodeRequest { choices, forced_thoughts, ..request(&engine, &maze(), &overrides) }, |_| {})
+            .unwrap()
     };
     let outcome = ask("ANSWER: no, never");
     assert_eq!((outcome.answer.as_deref(), outcome.hops.len()), (Some("no, never"), 1));

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use specflow::backend::Device;
-use specflow::engine::{FinishReason, Request};
+use specflow::engine::{EpisodeRequest, FinishReason};
 
 use crate::support::{Tolerance, tensor, test_file};
 use crate::{nano, thoughts};
@@ -29,9 +29,12 @@ fn episodes_match(device: &Device) {
     for name in ["lake4", "maze5", "maze8", "room5"] {
         let file = |extension| test_file(&format!("golden/{name}.{extension}"));
         let golden: Golden = serde_json::from_slice(&std::fs::read(file("json")).unwrap()).unwrap();
-        let request =
-            Request::new(specflow::picture::open(file("png")).unwrap(), golden.query, engine.manifest().settings());
-        let outcome = engine.run(Request { record: true, ..request }, |_| {}).unwrap();
+        let request = EpisodeRequest::new(
+            specflow::picture::open(file("png")).unwrap(),
+            golden.query,
+            engine.manifest().settings(),
+        );
+        let outcome = engine.run(EpisodeRequest { record: true, ..request }, |_| {}).unwrap();
 
         assert_eq!(thoughts(&outcome), golden.thoughts, "{name}");
         assert_eq!((outcome.plan, outcome.finish_reason), (golden.plan, FinishReason::Done), "{name}");

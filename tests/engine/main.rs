@@ -13,7 +13,7 @@ mod quantization;
 mod thoughts;
 
 use specflow::backend::Device;
-use specflow::engine::{Engine, Limits, Model, Outcome, Request};
+use specflow::engine::{Engine, EpisodeOutput, EpisodeRequest, Limits, Model};
 use specflow::solver::{Overrides, Problem};
 use specflow::tasks::Level;
 
@@ -21,7 +21,7 @@ fn nano(device: &Device) -> Engine {
     Engine::load(device, &Model::nano().unwrap(), Limits { max_model_len: 4096, ..Limits::default() }).unwrap()
 }
 
-fn request(engine: &Engine, level: &Level, overrides: &Overrides) -> Request {
+fn request(engine: &Engine, level: &Level, overrides: &Overrides) -> EpisodeRequest {
     Problem::level(level.clone(), None, engine.manifest(), overrides).unwrap().request()
 }
 
@@ -29,6 +29,6 @@ fn level(text: &str) -> Level {
     Level::parse_all(text).unwrap().remove(0)
 }
 
-fn thoughts(outcome: &Outcome) -> Vec<String> {
+fn thoughts(outcome: &EpisodeOutput) -> Vec<String> {
     outcome.hops.iter().map(|hop| hop.thought.clone()).collect()
 }

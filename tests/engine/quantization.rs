@@ -1,7 +1,7 @@
 //! Whole models in FP8.
 
 use specflow::backend::{Device, Quantization};
-use specflow::engine::{Engine, Limits, MemoryPlan, Model, Outcome, Request};
+use specflow::engine::{Engine, EpisodeOutput, EpisodeRequest, Limits, MemoryPlan, Model};
 use specflow::solver::{Overrides, Problem, Report};
 use specflow::weights::Folder;
 
@@ -16,27 +16,28 @@ fn load_nano(device: &Device, quantization: Quantization) -> anyhow::Result<Engi
 }
 
 fn nano_still_solves_levels(device: &Device) {
-    let first_logits = |outcome: &Outcome| outcome.hops[0].recording.as_ref().unwrap().logits.clone();
+    let first_logits = |outcome: &EpisodeOutput| outcome.hops[0].recording.as_ref().unwrap().logits.clone();
     both_solve_and_differ(device, [Quantization::None, Quantization::Fp8], first_logits);
 }
 
 fn nano_takes_fp8_attention_on_the_cpu_alone(device: &Device) {
     if device.kind() == "cpu" {
-        let first_drawing = |outcome: &Outcome| outcome.hops[1].recording.as_ref().unwrap().workspace.values.clone();
+        let first_drawing =
+            |outcome: &EpisodeOutput| outcome.hops[1].recording.as_ref().unwrap().workspace.values.clone();
         return both_solve_and_differ(device, [Quantization::Fp8, Quantization::Fp8Attention], first_drawing);
     }
     let refusal = load_nano(device, Quantization::Fp8Attention).err().unwrap();
     assert!(format!("{refusal:#}").contains("needs heads of 128"), "{refusal:#}");
 }
 
-fn both_solve_and_differ(device: &Device, settings: [Quantization; 2], changed: fn(&Outcome) -> Vec<f32>) {
+fn both_solve_and_differ(device: &Device, settings: [Quantization; 2], changed: fn(&EpisodeOutput) -> Vec<f32>) {
     let mut engines = settings.map(|quantization| load_nano(device, quantization).unwrap());
     for text in ["lake4", "maze5", "room5"].map(|name| crate::support::test_file(&format!("golden/{name}.txt"))) {
         let level = crate::level(&std::fs::read_to_string(text).unwrap());
         let task = level.task();
         let problem = Problem::level(level, None, engines[0].manifest(), &Overrides::default()).unwrap();
         let [plain, quantised] = engines.each_mut().map(|engine| {
-            let outcome = engine.run(Request { record: true, ..problem.request() }, |_| {}).unwrap();
+            let outcome = engine.run(EpisodeRequest { record: true, ..problem.request() }, |_| {}).unwrap();
             assert!(Report::new(&problem, &outcome, engine.platform()).succeeded(), "{task:?}");
             changed(&outcome)
         });

@@ -1,12 +1,12 @@
 use specflow::backend::Device;
-use specflow::backend::ops::{HEAD_SIZES, HeadCodes, Heads, Pairing, VAE_HEAD_SIZE};
+use specflow::backend::ops::{Fp8Qk, HEAD_SIZES, Heads, Pairing, VAE_HEAD_SIZE};
 
 use specflow::backend::cases::Vectors;
 use specflow::backend::cases::attention::{AttentionCase, PagedCase};
 use specflow::backend::cases::fused::DecodeCase;
 use specflow::backend::cases::head_codes::Coded;
 
-on_every_device!(cases: joint_ragged, joint_long, joint_vae, paged_prefill, paged_decode, guessed_tokens);
+on_every_device!(cases: joint_ragged, joint_long, joint_vae, paged_prefill, paged_decode, draft_tokens);
 on_every_device!(fp8: joint_with_head_codes);
 
 const FLAT: f32 = 1.0;
@@ -29,8 +29,7 @@ fn joint_long() -> Vec<AttentionCase> {
 }
 
 fn joint_with_head_codes(device: &Device) {
-    let cases =
-        [joint_ragged(), joint_long()].concat().into_iter().filter(|case| case.size == HeadCodes::GPU_HEAD_SIZE);
+    let cases = [joint_ragged(), joint_long()].concat().into_iter().filter(|case| case.size == Fp8Qk::GPU_HEAD_SIZE);
     crate::check_all(device, &cases.map(Coded).collect::<Vec<_>>());
 }
 
@@ -86,6 +85,6 @@ fn paged_decode() -> Vec<DecodeCase> {
 }
 
 /// Tokens attend to others of their own pass, across the ends of pages and of splits.
-fn guessed_tokens() -> Vec<DecodeCase> {
+fn draft_tokens() -> Vec<DecodeCase> {
     decode(&[[8, 8], [19, 140], [0, 0], [1, 33], [5, 258], [4, 1026]])
 }

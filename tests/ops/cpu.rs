@@ -67,9 +67,9 @@ fn a_linear_row_does_not_depend_on_its_batch() -> Result<()> {
         let Op::Linear(linear) = op else { unreachable!() };
         let single = |row| {
             let mut single = linear.clone();
-            let product = &mut single.products[0];
-            product.input = product.input.slice_rows(row..row + 1);
-            product.output = product.output.slice_rows(row..row + 1);
+            let gemm = &mut single.gemms[0];
+            gemm.input = gemm.input.slice_rows(row..row + 1);
+            gemm.output = gemm.output.slice_rows(row..row + 1);
             Op::Linear(single)
         };
         stage.device.compile((0..case.rows[0]).map(single).collect())?.run()
@@ -101,12 +101,12 @@ fn chain_result() -> Result<Vec<f32>> {
     let Op::Linear(mut linear) = case.build(&mut stage)? else { unreachable!() };
     let link = |_| {
         let op = Op::Linear(linear.clone());
-        let product = &mut linear.products[0];
-        std::mem::swap(&mut product.input, &mut product.output);
+        let gemm = &mut linear.gemms[0];
+        std::mem::swap(&mut gemm.input, &mut gemm.output);
         op
     };
     stage.device.compile((0..40).map(link).collect())?.run()?;
-    stage.device.read_floats(&linear.products[0].input)
+    stage.device.read_floats(&linear.gemms[0].input)
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn norm_works_in_place() -> Result<()> {
 
 fn index_tables(op: &Op) -> Vec<Tensor> {
     match op.clone() {
-        Op::Linear(op) => op.products.into_iter().filter_map(|product| product.gate?.index).collect(),
+        Op::Linear(op) => op.gemms.into_iter().filter_map(|gemm| gemm.gate?.index).collect(),
         Op::Norm(op) => op.scale.index.into_iter().collect(),
         Op::Gather(op) => vec![op.indices],
         Op::Rotations(op) => vec![op.axes],

@@ -1,4 +1,4 @@
-//! The e4m3 format, the products that read it, and the ops that write quantised rows.
+//! The e4m3 format, the GEMMs that read it, and the ops that write quantised rows.
 
 use specflow::backend::fp8::{SCALE_BLOCK, VALUES, dequantise_row, encode, quantised_cols};
 use specflow::backend::ops::{Activation, NormKind, Op, Quantise};
@@ -13,7 +13,7 @@ use specflow::backend::cases::rowwise::NormCase;
 use specflow::backend::cases::stage::{Purpose, Stage};
 use specflow::backend::cases::{Case, Vectors};
 
-on_every_device!(fp8: products, tiles, streamed, quantise, norm, gelu, attention, rows_stand_alone);
+on_every_device!(fp8: gemms, tiles, streamed, quantise, norm, gelu, attention, rows_stand_alone);
 
 const INPUTS: [Inputs; 3] = [Inputs::Centred, Inputs::Offset, Inputs::Awkward];
 
@@ -38,7 +38,7 @@ fn epilogues() -> [Epilogue; 4] {
     [Epilogue::default(), Epilogue::gated_residual(), Epilogue::biased(Activation::GeluTanh), swiglu]
 }
 
-fn products(device: &Device) {
+fn gemms(device: &Device) {
     let mut cases = vec![case(&[9], [64, 12288], Epilogue::default(), Inputs::Offset)];
     for (rows, shape) in [(&[1][..], [16, 16]), (&[130], [272, 576]), (&[300, 17], [384, 1280])] {
         cases.extend(INPUTS.iter().flat_map(|&kind| epilogues().map(|epilogue| case(rows, shape, epilogue, kind))));
@@ -46,7 +46,7 @@ fn products(device: &Device) {
     check_all(device, &cases);
 }
 
-/// On 132 SMs these get the four tiles that `products` does not.
+/// On 132 SMs these get the four tiles that `gemms` does not.
 fn tiles(device: &Device) {
     let cases = [(612, 2128), (612, 4240), (2404, 784), (3684, 784)]
         .map(|(rows, outputs)| epilogues().map(|epilogue| case(&[rows], [outputs, 272], epilogue, Inputs::Awkward)));
@@ -67,7 +67,7 @@ fn output_of(op: &mut Op) -> &mut Tensor {
     match op {
         Op::Norm(op) => &mut op.output,
         Op::Attention(op) => &mut op.output,
-        Op::Linear(op) => &mut op.products[0].output,
+        Op::Linear(op) => &mut op.gemms[0].output,
         _ => unreachable!("no other op is tried"),
     }
 }
@@ -163,9 +163,9 @@ fn rows_stand_alone(device: &Device) {
         let plain = Inputs::Awkward.make(&mut stage, [rows, inputs]).unwrap();
         let kept_row = |count: usize| {
             let (mut linear, plain) = (linear.clone(), plain.slice_rows(0..count));
-            let product = &mut linear.products[0];
-            product.input = if streams_weights { plain } else { quantised_copy(&stage, &plain).unwrap() };
-            product.output = product.output.slice_rows(0..count);
+            let gemm = &mut linear.gemms[0];
+            gemm.input = if streams_weights { plain } else { quantised_copy(&stage, &plain).unwrap() };
+            gemm.output = gemm.output.slice_rows(0..count);
             run(device, &mut Op::Linear(linear))[KEPT * outputs..][..outputs].to_vec()
         };
         let among_few = kept_row(KEPT + 1);

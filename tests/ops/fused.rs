@@ -1,4 +1,4 @@
-//! Products that take in a neighbouring op. Decoding's attention is with the other kinds.
+//! GEMMs that take in a neighbouring op. Decoding's attention is with the other kinds.
 
 use specflow::backend::ops::{Activation, Fused, Heads, Linear, Op, Pairing, Rotate};
 use specflow::backend::{Device, Quantization};
@@ -52,12 +52,12 @@ fn normed_rows_stand_alone(device: &Device) {
     stage.edit(&norm.input, spoil).unwrap();
     let [alone, among_few, among_many] = [KEPT..KEPT + 1, KEPT - 2..KEPT + 5, 0..40].map(|rows| {
         let (mut norm, mut part) = (norm.clone(), linear.clone());
-        let product = &mut part.products[0];
-        for tensor in [&mut norm.input, &mut norm.output, &mut product.input, &mut product.output] {
+        let gemm = &mut part.gemms[0];
+        for tensor in [&mut norm.input, &mut norm.output, &mut gemm.input, &mut gemm.output] {
             *tensor = tensor.slice_rows(rows.clone());
         }
         device.compile(vec![Fused::NormLinear(norm, part).into()]).unwrap().run().unwrap();
-        device.read_floats(&linear.products[0].output.slice_rows(KEPT..KEPT + 1)).unwrap()
+        device.read_floats(&linear.gemms[0].output.slice_rows(KEPT..KEPT + 1)).unwrap()
     });
     assert!(alone == among_few && alone == among_many);
 }
@@ -91,23 +91,23 @@ fn rotated_in_fp8(device: &Device) {
     check_all(device, &rotated().into_iter().map(quantised).collect::<Vec<_>>());
 }
 
-/// The first product's bits do not change with the tile, which the second product changes on 132 SMs.
+/// The first GEMM's bits do not change with the tile, which the second GEMM changes on 132 SMs.
 fn rotated_rows_stand_alone(device: &Device) {
     let (mut case, mut stage) = (rotated().remove(2), Stage::new(device, Purpose::Checking));
     case.linear.rows = vec![250, 17];
     let Op::Fused(pair) = case.build(&mut stage).unwrap() else { unreachable!("the case is a pair") };
     let Fused::LinearRotate(mut linear, mut rotate) = *pair else { unreachable!("it ends with a rotation") };
-    let first_product = |linear: &Linear, rotate: &Rotate| {
+    let first_gemm = |linear: &Linear, rotate: &Rotate| {
         device.compile(vec![Fused::LinearRotate(linear.clone(), rotate.clone()).into()]).unwrap().run().unwrap();
-        device.read_floats(&linear.products[0].output).unwrap()
+        device.read_floats(&linear.gemms[0].output).unwrap()
     };
-    let together = first_product(&linear, &rotate);
-    linear.products.pop();
+    let together = first_gemm(&linear, &rotate);
+    linear.gemms.pop();
     let index = rotate.norm.as_mut().and_then(|norm| norm.weights.index.as_mut()).unwrap();
     for tensor in [&mut rotate.qkv, &mut rotate.rotations, index] {
         *tensor = tensor.slice_rows(0..case.linear.rows[0]);
     }
-    assert!(first_product(&linear, &rotate) == together);
+    assert!(first_gemm(&linear, &rotate) == together);
 }
 
 #[test]

@@ -1,7 +1,7 @@
-//! The e4m3 queries and keys that a QKV product writes. The attention that reads them is with the other kinds.
+//! The e4m3 queries and keys that a QKV GEMM writes. The attention that reads them is with the other kinds.
 
 use specflow::backend::fp8::VALUES;
-use specflow::backend::ops::{Activation, Fused, HeadCodes, Heads, Linear, Op, Pairing, Rotate};
+use specflow::backend::ops::{Activation, Fp8Qk, Fused, Heads, Linear, Op, Pairing, Rotate};
 use specflow::backend::{DType, Device};
 
 use crate::check_all;
@@ -14,7 +14,7 @@ use specflow::backend::cases::{Case, Vectors};
 
 on_every_device!(fp8: codes_follow_their_definition, values_stay_plain);
 
-const GROUP: usize = HeadCodes::GROUP;
+const GROUP: usize = Fp8Qk::GROUP;
 
 fn case(rows: &[usize], count: usize, size: usize) -> RotatedCase<Fp8Case> {
     let (heads, epilogue) = (Heads { query: count, kv: count, size }, Epilogue::biased(Activation::None));
@@ -26,7 +26,7 @@ fn case(rows: &[usize], count: usize, size: usize) -> RotatedCase<Fp8Case> {
 /// On 132 SMs the last two get a tile each.
 fn cases() -> [RotatedCase<Fp8Case>; 4] {
     [(&[1][..], 1), (&[130, 7], 3), (&[300, 17], 34), (&[1000, 250], 14)]
-        .map(|(rows, count)| case(rows, count, HeadCodes::GPU_HEAD_SIZE))
+        .map(|(rows, count)| case(rows, count, Fp8Qk::GPU_HEAD_SIZE))
 }
 
 /// Value `at` of a head after the transform.
@@ -56,7 +56,7 @@ fn check_codes(device: &Device, case: &RotatedCase<Fp8Case>) {
 
     let (frame, scales) = (device.zeros(DType::E4m3, rows + 2, width + MARGIN).unwrap(), [0.03, 0.07]);
     device.write(&frame, &vec![UNTOUCHED; frame.bytes()]).unwrap();
-    let codes = Some(HeadCodes { codes: frame.slice_rows(1..rows + 1).slice_cols(0..width), scales });
+    let codes = Some(Fp8Qk { codes: frame.slice_rows(1..rows + 1).slice_cols(0..width), scales });
     run(device, &linear, &Rotate { codes, ..rotate });
     for (index, code) in device.read::<u8>(&frame).unwrap().into_iter().enumerate() {
         let (row, col) = ((index / frame.stride()).wrapping_sub(1), index % frame.stride());
@@ -83,10 +83,10 @@ fn values_stay_plain(device: &Device) {
 /// No normed head is longer than one that lies wholly in the group with the largest weights, and is level there.
 #[test]
 fn the_longest_head_takes_the_largest_code() {
-    const SIZE: usize = HeadCodes::GPU_HEAD_SIZE;
+    const SIZE: usize = Fp8Qk::GPU_HEAD_SIZE;
     let in_first_group = |at: usize| (at / 2).is_multiple_of(SIZE / GROUP);
     let weights: [f32; SIZE] = std::array::from_fn(|at| if in_first_group(at) { -300.0 } else { 1.0 });
     let head: [f32; SIZE] = std::array::from_fn(|at| if in_first_group(at) { 2.0 * weights[at] } else { 0.0 });
-    let code = transformed(&head, 0) / HeadCodes::scale_after_norm(SIZE, &weights);
+    let code = transformed(&head, 0) / Fp8Qk::scale_after_norm(SIZE, &weights);
     assert!((code + 448.0).abs() < 0.01, "{code}");
 }

@@ -5,9 +5,9 @@ use specflow::backend::ops::{Activation, GATED_GROUP, Resample, Window};
 use specflow::backend::cases::Vectors;
 use specflow::backend::cases::linear::{ConvolutionCase, Epilogue, LinearCase};
 
-on_every_device!(cases: few_rows, small_widths, large, wgmma_tiles, two_products, convolution);
+on_every_device!(cases: few_rows, small_widths, large, wgmma_tiles, two_gemms, convolution);
 
-/// The rows of each product, the outputs and the inputs.
+/// The rows of each GEMM, the outputs and the inputs.
 type Shape = (&'static [usize], usize, usize);
 
 fn epilogues() -> Vec<Epilogue> {
@@ -79,7 +79,7 @@ fn wgmma_tiles() -> Vec<LinearCase> {
     shapes.iter().flat_map(|shape| epilogues().into_iter().take(4).map(move |epilogue| case(shape, epilogue))).collect()
 }
 
-fn two_products() -> Vec<LinearCase> {
+fn two_gemms() -> Vec<LinearCase> {
     let every = with_every_epilogue(&[(&[3, 16], 136, 128), (&[129, 16], 128, 136), (&[300, 130], 264, 264)]);
     let uneven =
         [(&[1, 300][..], 384, 128), (&[2305, 777], 1152, 264), (&[512, 7], 2304, 588), (&[16, 512], 264, 1040)];

@@ -1,7 +1,7 @@
 //! The whole edit pipeline, from given noise.
 
 use specflow::backend::Device;
-use specflow::engine::{Edit, Edited, Engine, Model};
+use specflow::engine::{EditOutput, EditRequest, Engine, Model};
 use specflow::solver::FlowOverrides;
 use specflow::weights::Lora;
 
@@ -10,7 +10,7 @@ use crate::support::Tolerance;
 
 on_every_device!(stock_edits, an_edit_at_the_true_sizes, lightning_and_diffthinker);
 
-pub fn run(device: &Device, case: &Case) -> Edited {
+pub fn run(device: &Device, case: &Case) -> EditOutput {
     let mut model = Model { quantization: device.quantization(), ..pipeline() };
     let area: Option<u32> = case.get("vae_area");
     if area != model.manifest.workspace_area && area.is_some() {
@@ -30,7 +30,7 @@ pub fn run(device: &Device, case: &Case) -> Edited {
     };
     let (settings, (width, height)) =
         (overrides.apply(model.manifest.settings().flow).unwrap(), case.get::<Option<(u32, u32)>>("size").unzip());
-    let edit = Edit {
+    let edit = EditRequest {
         pictures: case.pictures(),
         prompt: case.get("prompt"),
         width,

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use specflow::backend::Device;
-use specflow::engine::{Engine, Model, Outcome, Request};
+use specflow::engine::{Engine, EpisodeOutput, EpisodeRequest, Model};
 use specflow::weights::Folder;
 
 use crate::case::{BF16_ERROR, Case, LIMITS, fixture};
@@ -16,7 +16,7 @@ fn model(case: &Case) -> Model {
     }
     let settings = case.fields["settings"].as_object().unwrap();
     for (name, value) in settings.iter().filter(|(name, _)| *name != "seed") {
-        manifest[if name == "dropped_tokens" { "condition_skip" } else { name }] = value.clone();
+        manifest[name] = value.clone();
     }
     if manifest["start"] == "noise" {
         let built_in: serde_json::Value = Folder::built_in("qwen").json("specflow.json").unwrap();
@@ -29,18 +29,18 @@ fn model(case: &Case) -> Model {
     Model::open(Folder::new(folder.path())).unwrap()
 }
 
-pub fn run(device: &Device, case: &Case, noisy_hops: usize, forced_thoughts: Vec<String>) -> Outcome {
+pub fn run(device: &Device, case: &Case, noisy_hops: usize, forced_thoughts: Vec<String>) -> EpisodeOutput {
     let model = Model { quantization: device.quantization(), ..model(case) };
     let mut engine = Engine::load(device, &model, LIMITS).unwrap();
     let mut settings = engine.manifest().settings();
     // A workspace is recorded when a thought looks at it, so the last one takes another hop.
     settings.max_hops += 1;
     let forced_noise = (0..noisy_hops).map(|hop| case.latent(&format!("noise.{hop}"))).collect();
-    let request = Request {
+    let request = EpisodeRequest {
         record: true,
         forced_noise,
         forced_thoughts,
-        ..Request::new(case.picture(), case.get::<String>("query"), settings)
+        ..EpisodeRequest::new(case.picture(), case.get::<String>("query"), settings)
     };
     engine.run(request, |_| {}).unwrap()
 }

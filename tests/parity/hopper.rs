@@ -2,7 +2,8 @@
 
 use specflow::backend::{Device, DeviceId, KernelChoice, Quantization};
 
-use crate::case::{Case, allowed_error};
+use crate::case::{BF16_ERROR, Case, allowed_error};
+use crate::support::Tolerance;
 use crate::{edits, episodes};
 
 /// Each with the kernels that must run.
@@ -23,7 +24,18 @@ fn compare(case: &Case, run: impl Fn(&Device) -> Vec<(String, Vec<f32>)>) {
         let (expected, found) = (run(&cpu), run(&gpu));
         assert!(!expected.is_empty() && expected.len() == found.len());
         for ((name, expected), (_, found)) in expected.iter().zip(&found) {
-            case.tolerance(allowed_error(&gpu), name).check(&format!("{quantization:?} {name}"), found, expected);
+            // Rounding to FP8 magnifies bf16's differences, so the two devices err independently.
+            let allowed =
+                allowed_error(&gpu).map(|error| if quantization.has_fp8_layers() { 2.0 * error } else { error });
+            let what = format!("{quantization:?} {name}");
+            case.tolerance(allowed, name).check(&what, found, expected);
+            // That bound is wide, so the GPU must also be about as near to PyTorch in f32 as the CPU is.
+            if !name.starts_with("logits") {
+                let (exact, in_bf16) = (case.tensor(name).1, case.tolerance(BF16_ERROR, name));
+                let squares = expected.iter().zip(&exact).map(|(value, exact)| (value - exact).powi(2));
+                let rms = in_bf16.rms.max(1.25 * (squares.sum::<f32>() / exact.len() as f32).sqrt());
+                Tolerance { worst: 10.0 * rms, rms }.check(&format!("{what} against f32"), found, &exact);
+            }
         }
         for part in kernels.into_iter().chain(["convolution_wgmma"]) {
             assert!(gpu.kernels_used().iter().any(|kernel| kernel.contains(part)), "{quantization:?} ran no {part}");

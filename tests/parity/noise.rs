@@ -5,7 +5,7 @@ use rand::SeedableRng;
 use rand_distr::{Distribution, StandardNormal};
 use specflow::backend::Device;
 use specflow::backend::ops::dct_basis;
-use specflow::engine::{Edit, Engine, FlowSettings};
+use specflow::engine::{EditRequest, Engine, FlowSettings};
 use specflow::flow::{Detail, Schedule, Spectral, Workspaces, shifted_sigmas};
 use specflow::models::latent::Latent;
 
@@ -60,7 +60,7 @@ fn progressive_edits_cost_less(device: &Device) {
             resize: false,
             ..model.manifest.settings().flow
         };
-        let edit = Edit {
+        let edit = EditRequest {
             pictures: case.pictures(),
             prompt: case.get("prompt"),
             width: Some(80),

@@ -1,7 +1,7 @@
 //! Published files, which come from the hub.
 
 use specflow::backend::Device;
-use specflow::engine::{Engine, Limits, Model, Turn};
+use specflow::engine::{Engine, GenerateRequest, Limits, Model};
 use specflow::weights::Folder;
 
 /// The texts are those of transformers in f32.
@@ -15,7 +15,7 @@ fn smollm2_writes_what_transformers_writes() {
     for (prompt, expected) in
         [("What is the capital of France?", "The capital of France is Paris."), ("Write a haiku about GPUs.", haiku)]
     {
-        let turn = Turn::new(Vec::new(), prompt, engine.sampling(), 40);
-        assert_eq!(engine.reply(turn, |_| {}).unwrap().text, expected);
+        let turn = GenerateRequest::new(Vec::new(), prompt, engine.sampling(), 40);
+        assert_eq!(engine.generate(turn, |_| {}).unwrap().text, expected);
     }
 }

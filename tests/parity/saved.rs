@@ -7,7 +7,7 @@ use anyhow::Result;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 use specflow::backend::Device;
-use specflow::engine::{Ending, Engine, Model, Reply, Turn};
+use specflow::engine::{Ending, Engine, GenerateOutput, GenerateRequest, Model};
 use specflow::models::chat_template::{ChatTemplate, Part};
 use specflow::models::tokenizer::{Role, Tokenizer};
 use specflow::weights::{Folder, Lora};
@@ -47,9 +47,12 @@ impl Copy {
         self
     }
 
-    fn reply(&self, case: &Case) -> Result<Reply> {
+    fn reply(&self, case: &Case) -> Result<GenerateOutput> {
         let mut engine = Engine::load(&Device::cpu(), &Model::open(Folder::new(self.0.path()))?, LIMITS)?;
-        engine.reply(Turn::new(case.pictures(), case.get::<String>("prompt"), engine.sampling(), 12), |_| {})
+        engine.generate(
+            GenerateRequest::new(case.pictures(), case.get::<String>("prompt"), engine.sampling(), 12),
+            |_| {},
+        )
     }
 
     #[track_caller]
@@ -130,8 +133,8 @@ fn adapters_give_the_logits_that_peft_does() {
     let logits = |loras| {
         let model = Model { controller_loras: loras, ..Model::open(Folder::new(test_file("fixtures/qwen3"))).unwrap() };
         let mut engine = Engine::load(&Device::cpu(), &model, LIMITS).unwrap();
-        let turn = Turn { record: true, ..Turn::new(Vec::new(), &prompt, engine.sampling(), 1) };
-        engine.reply(turn, |_| {}).unwrap().logits
+        let turn = GenerateRequest { record: true, ..GenerateRequest::new(Vec::new(), &prompt, engine.sampling(), 1) };
+        engine.generate(turn, |_| {}).unwrap().logits
     };
     let plain = logits(Vec::new());
     for name in ["head", "embedding", "lokr-whole", "lokr-low-rank"] {

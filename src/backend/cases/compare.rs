@@ -14,7 +14,7 @@ const E4M3_ROUNDING: f32 = 1.0 / 16.0;
 const CPU_F32_ROUNDING: f32 = 4e-6;
 /// Tensor cores truncate as they add.
 const GPU_F32_ROUNDING: f32 = 2e-5;
-/// A result is rounded, and a product may be rounded before it is added to a residual.
+/// A result is rounded, and a GEMM may be rounded before it is added to a residual.
 const OWN_ROUNDINGS: f32 = 2.5;
 /// Rows with fewer columns say too little about their typical size, so the whole tensor's is used.
 const TYPICAL_ROW: usize = 48;

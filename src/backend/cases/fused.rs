@@ -8,7 +8,7 @@ use super::rope::{any_turn, head_norm, rotations};
 use super::stage::{Normal, POISON, Stage};
 use super::{Case, Vectors};
 
-/// An RMS norm, then a linear of one product.
+/// An RMS norm, then a linear of one GEMM.
 #[derive(Clone, Debug)]
 pub struct NormedCase {
     pub linear: LinearCase,
@@ -43,7 +43,7 @@ impl Case for NormedCase {
     }
 }
 
-/// A QKV product of either precision, then QK norm and RoPE.
+/// A QKV GEMM of either precision, then QK norm and RoPE.
 #[derive(Clone, Debug)]
 pub struct RotatedCase<C> {
     pub linear: C,
@@ -56,9 +56,9 @@ impl<C: Case> Case for RotatedCase<C> {
     fn build(&self, stage: &mut Stage) -> Result<Op> {
         let Self { heads, pairing, .. } = *self;
         let Op::Linear(mut linear) = self.linear.build(stage)? else { bail!("{:?} is no linear", self.linear) };
-        let rows = linear.products.iter().map(|product| product.output.rows()).sum();
+        let rows = linear.gemms.iter().map(|gemm| gemm.output.rows()).sum();
         let (qkv, mut end) = (stage.output("qkv", stage.activations(), [rows, heads.width()], false)?, 0);
-        for Product { input, output, .. } in &mut linear.products {
+        for Gemm { input, output, .. } in &mut linear.gemms {
             *output = qkv.slice_rows(end..end + input.rows());
             end += input.rows();
         }

@@ -1,4 +1,4 @@
-use crate::backend::ops::{Fused, HeadCodes, Op};
+use crate::backend::ops::{Fp8Qk, Fused, Op};
 use crate::backend::{DType, fp8};
 use anyhow::{Result, bail};
 
@@ -24,7 +24,7 @@ impl Case for Coded<AttentionCase> {
         let codes = stage.device.zeros(DType::E4m3, rows, heads.rotated_width())?;
         stage.device.write(&codes, &values.iter().enumerate().map(encode).collect::<Vec<_>>())?;
         stage.edit(&op.qkv, |_, values| values[..heads.rotated_width()].fill(f32::NAN))?;
-        op.codes = Some(HeadCodes { codes, scales: SCALES });
+        op.codes = Some(Fp8Qk { codes, scales: SCALES });
         Ok(Op::Attention(op))
     }
 
@@ -42,12 +42,12 @@ impl Case for Coded<AttentionCase> {
 impl Case for Coded<RotatedCase<Fp8Case>> {
     fn build(&self, stage: &mut Stage) -> Result<Op> {
         let Op::Fused(pair) = self.0.build(stage)? else { bail!("{self:?} is no pair") };
-        let Fused::LinearRotate(linear, mut rotate) = *pair else { bail!("{self:?} rotates no product") };
+        let Fused::LinearRotate(linear, mut rotate) = *pair else { bail!("{self:?} rotates no GEMM") };
         let width = rotate.heads.rotated_width();
         stage.edit(&rotate.qkv, |_, values| values[..width].fill(0.0))?;
         stage.outputs.last_mut().into_iter().for_each(|qkv| qkv.unspecified = 0..width);
         let codes = stage.device.zeros(DType::E4m3, rotate.qkv.rows(), width)?;
-        rotate.codes = Some(HeadCodes { codes, scales: SCALES });
+        rotate.codes = Some(Fp8Qk { codes, scales: SCALES });
         Ok(Fused::LinearRotate(linear, rotate).into())
     }
 

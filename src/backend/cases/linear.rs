@@ -1,4 +1,4 @@
-use crate::backend::ops::{Activation, Linear, Op, Product, Weight, Window};
+use crate::backend::ops::{Activation, Gemm, Linear, Op, Weight, Window};
 use crate::backend::{DType, Tensor};
 use anyhow::Result;
 
@@ -29,7 +29,7 @@ impl Epilogue {
 
 #[derive(Clone, Debug)]
 pub struct LinearCase {
-    /// Of each product.
+    /// Of each GEMM.
     pub rows: Vec<usize>,
     pub outputs: usize,
     pub inputs: usize,
@@ -41,7 +41,7 @@ impl LinearCase {
         if self.epilogue.activation == Activation::SwiGlu { self.outputs / 2 } else { self.outputs }
     }
 
-    fn product(&self, stage: &mut Stage, (input, mut weight): (Tensor, Weight)) -> Result<Product> {
+    fn gemm(&self, stage: &mut Stage, (input, mut weight): (Tensor, Weight)) -> Result<Gemm> {
         let rows = input.rows();
         let Epilogue { scale, bias, gate, accumulate, f32_output, .. } = self.epilogue;
         if scale {
@@ -49,24 +49,24 @@ impl LinearCase {
         }
         weight.bias = bias.then(|| stage.input(DType::F32, [1, self.outputs], Normal::UNIT)).transpose()?;
         let output_type = if f32_output { DType::F32 } else { stage.activations() };
-        Ok(Product {
+        Ok(Gemm {
             input,
             weight,
-            output: stage.output("product", output_type, [rows, self.output_width()], accumulate)?,
+            output: stage.output("GEMM", output_type, [rows, self.output_width()], accumulate)?,
             gate: gate.map(|gate| stage.lookup(gate, [rows, self.output_width()], Normal::UNIT)).transpose()?,
         })
     }
 
-    /// `operands` makes the input and the weight of a product with so many rows.
+    /// `operands` makes the input and the weight of a GEMM with so many rows.
     pub fn build_with(
         &self,
         stage: &mut Stage,
         operands: impl Fn(&mut Stage, usize) -> Result<(Tensor, Weight)>,
     ) -> Result<Linear> {
-        let product = |&rows: &usize| operands(stage, rows).and_then(|operands| self.product(stage, operands));
-        let products = self.rows.iter().map(product).collect::<Result<_>>()?;
+        let gemm = |&rows: &usize| operands(stage, rows).and_then(|operands| self.gemm(stage, operands));
+        let gemms = self.rows.iter().map(gemm).collect::<Result<_>>()?;
         let Epilogue { activation, accumulate, streams_weights, .. } = self.epilogue;
-        Ok(Linear { products, activation, accumulate, window: None, streams_weights })
+        Ok(Linear { gemms, activation, accumulate, window: None, streams_weights })
     }
 }
 
@@ -96,9 +96,9 @@ impl Case for ConvolutionCase {
         weight.bias = Some(stage.input(DType::F32, [1, outputs], Normal::UNIT)?);
         let input = stage.input(stage.activations(), [pixels, channels], Normal::UNIT)?;
         let output = stage.output("picture", stage.activations(), [results, outputs], accumulate)?;
-        let products = vec![Product { input, weight, output, gate: None }];
+        let gemms = vec![Gemm { input, weight, output, gate: None }];
         Ok(Op::Linear(Linear {
-            products,
+            gemms,
             activation: Activation::None,
             accumulate,
             window: Some(window),

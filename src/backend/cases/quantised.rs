@@ -15,7 +15,7 @@ impl<C: Case> Case for Quantised<C> {
         let output = match &mut op {
             Op::Norm(op) => &mut op.output,
             Op::Attention(op) => &mut op.output,
-            Op::Linear(op) => &mut op.products[0].output,
+            Op::Linear(op) => &mut op.gemms[0].output,
             Op::Fused(pair)
                 if let Fused::LinearRotate(_, rotate) = &**pair
                     && let Some(codes) = &rotate.codes =>

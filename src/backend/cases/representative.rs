@@ -40,7 +40,7 @@ fn gemv() -> LinearCase {
 }
 
 fn qkv<C>(wrap: impl Fn(LinearCase) -> C) -> RotatedCase<C> {
-    let heads = Heads { query: 1, kv: 1, size: HeadCodes::GPU_HEAD_SIZE };
+    let heads = Heads { query: 1, kv: 1, size: Fp8Qk::GPU_HEAD_SIZE };
     let linear = wrap(linear(&[140, 17], [heads.width(), 400], Epilogue::biased(Activation::None)));
     RotatedCase { linear, heads, pairing: Pairing::Adjacent, norm: Vectors::Indexed }
 }
@@ -102,7 +102,7 @@ fn spectral() -> Cases {
 
 fn in_fp8() -> Cases {
     let fp8 = |linear| Fp8Case { linear, inputs: Inputs::Centred };
-    let attention = AttentionCase { score_deviation: 2.0, ..attention(HeadCodes::GPU_HEAD_SIZE) };
+    let attention = AttentionCase { score_deviation: 2.0, ..attention(Fp8Qk::GPU_HEAD_SIZE) };
     let groups = [
         boxed(gemms().into_iter().chain([gemv()]).map(fp8)),
         boxed([Quantised(fp8(linear(&[270], [272, 400], Epilogue::biased(Activation::GeluTanh))))]),

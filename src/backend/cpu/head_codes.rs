@@ -1,14 +1,14 @@
-//! Writes and reads [`HeadCodes`]. An item is a row.
+//! Writes and reads [`Fp8Qk`]. An item is a row.
 
 use anyhow::Result;
 use pulp::Simd;
 
 use super::kernel::{Kernel, Work};
 use super::memory::Matrix;
-use crate::backend::ops::{HeadCodes, Heads};
+use crate::backend::ops::{Fp8Qk, Heads};
 use crate::backend::{Tensor, fp8};
 
-const GROUP: usize = HeadCodes::GROUP;
+const GROUP: usize = Fp8Qk::GROUP;
 
 /// Walsh-Hadamard, unnormalised.
 #[inline(always)]
@@ -29,7 +29,7 @@ pub struct Encode {
 }
 
 impl Encode {
-    pub fn new(qkv: &Tensor, codes: &HeadCodes, heads: Heads) -> Self {
+    pub fn new(qkv: &Tensor, codes: &Fp8Qk, heads: Heads) -> Self {
         Self { qkv: Matrix::new(qkv), codes: Matrix::new(&codes.codes), heads, gains: codes.gains() }
     }
 }
@@ -64,7 +64,7 @@ pub struct Decode {
 }
 
 impl Decode {
-    pub fn new(qkv: &Tensor, HeadCodes { codes, scales }: &HeadCodes, heads: Heads, output: &Tensor) -> Self {
+    pub fn new(qkv: &Tensor, Fp8Qk { codes, scales }: &Fp8Qk, heads: Heads, output: &Tensor) -> Self {
         Self { qkv: Matrix::new(qkv), codes: Matrix::new(codes), output: Matrix::new(output), heads, scales: *scales }
     }
 }

@@ -1,4 +1,4 @@
-//! Matrix products with their epilogues. An item is a block of rows times one panel of the weight.
+//! GEMMs with their epilogues. An item is a block of rows times one panel of the weight.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
@@ -19,7 +19,7 @@ const BLOCK_ROWS: usize = 16 * TILE_ROWS;
 /// Fewer rows than this cost as much, because loading the weights takes the time.
 const STREAMING_ROWS: usize = 2;
 
-struct Product {
+struct Gemm {
     input: Matrix<f32>,
     panels: Matrix<u32>,
     scale: Option<Matrix<f32>>,
@@ -29,8 +29,8 @@ struct Product {
 }
 
 pub struct Linear {
-    products: Vec<Product>,
-    /// The product and the rows of each block.
+    gemms: Vec<Gemm>,
+    /// The GEMM and the rows of each block.
     blocks: Vec<(usize, Range<usize>)>,
     outputs: usize,
     inputs: usize,
@@ -43,30 +43,30 @@ pub struct Linear {
 
 impl Linear {
     pub fn new(op: &ops::Linear) -> Self {
-        let product = |product: &ops::Product| Product {
-            input: Matrix::new(&product.input),
-            panels: Matrix::new(&product.weight.packed),
-            scale: product.weight.scale.as_ref().map(Matrix::new),
-            bias: product.weight.bias.as_ref().map(Matrix::new),
-            gate: product.gate.as_ref().map(Lookup::new),
-            output: Matrix::new(&product.output),
+        let gemm = |gemm: &ops::Gemm| Gemm {
+            input: Matrix::new(&gemm.input),
+            panels: Matrix::new(&gemm.weight.packed),
+            scale: gemm.weight.scale.as_ref().map(Matrix::new),
+            bias: gemm.weight.bias.as_ref().map(Matrix::new),
+            gate: gemm.gate.as_ref().map(Lookup::new),
+            output: Matrix::new(&gemm.output),
         };
         let mut blocks = Vec::new();
-        for (index, product) in op.products.iter().enumerate() {
-            let rows = product.output.rows();
+        for (index, gemm) in op.gemms.iter().enumerate() {
+            let rows = gemm.output.rows();
             // Blocks of one size make items of one cost.
             let height = rows.div_ceil(rows.div_ceil(BLOCK_ROWS).max(1)).max(1).next_multiple_of(TILE_ROWS);
             blocks.extend((0..rows).step_by(height).map(|first| (index, first..rows.min(first + height))));
         }
         Self {
-            products: op.products.iter().map(product).collect(),
+            gemms: op.gemms.iter().map(gemm).collect(),
             blocks,
-            outputs: op.products[0].weight.outputs,
-            inputs: op.products[0].weight.inputs,
+            outputs: op.gemms[0].weight.outputs,
+            inputs: op.gemms[0].weight.inputs,
             activation: op.activation,
             accumulate: op.accumulate,
             window: op.window,
-            padding: vec![0.0; op.window.map_or(0, |_| op.products[0].input.cols())],
+            padding: vec![0.0; op.window.map_or(0, |_| op.gemms[0].input.cols())],
         }
     }
 
@@ -105,9 +105,9 @@ impl Linear {
     }
 
     #[inline(always)]
-    fn write<S: Simd>(&self, simd: S, product: &Product, row: usize, cols: Range<usize>, sums: &Sums) -> Result<()> {
-        let output = product.output.part_mut(row, cols.clone());
-        let gate = match &product.gate {
+    fn write<S: Simd>(&self, simd: S, gemm: &Gemm, row: usize, cols: Range<usize>, sums: &Sums) -> Result<()> {
+        let output = gemm.output.part_mut(row, cols.clone());
+        let gate = match &gemm.gate {
             Some(gate) => Some(&gate.vector(row)?[cols]),
             None => None,
         };
@@ -138,7 +138,7 @@ fn panel_of(vector: &Option<Matrix<f32>>, outputs: Range<usize>, neutral: f32) -
 impl Kernel for Linear {
     fn work(&self) -> Work {
         let panels = self.outputs.div_ceil(PANEL);
-        let rows: usize = self.products.iter().map(|product| product.output.rows().max(STREAMING_ROWS)).sum();
+        let rows: usize = self.gemms.iter().map(|gemm| gemm.output.rows().max(STREAMING_ROWS)).sum();
         let nanos = rows * self.outputs * self.inputs / MULTIPLY_ADDS_PER_NANO;
         Work { items: self.blocks.len() * panels, nanos, scratch: BLOCK_ROWS * PANEL }
     }
@@ -146,14 +146,13 @@ impl Kernel for Linear {
     #[inline(always)]
     fn run<S: Simd>(&self, simd: S, item: usize, scratch: &mut [f32]) -> Result<()> {
         let panels = self.outputs.div_ceil(PANEL);
-        let ((product, rows), panel) = (&self.blocks[item / panels], item % panels);
-        let product = &self.products[*product];
+        let ((gemm, rows), panel) = (&self.blocks[item / panels], item % panels);
+        let gemm = &self.gemms[*gemm];
         let outputs = panel * PANEL..self.outputs.min((panel + 1) * PANEL);
-        let (scale, bias) =
-            (panel_of(&product.scale, outputs.clone(), 1.0), panel_of(&product.bias, outputs.clone(), 0.0));
+        let (scale, bias) = (panel_of(&gemm.scale, outputs.clone(), 1.0), panel_of(&gemm.bias, outputs.clone(), 0.0));
         let cols = if self.activation == Activation::SwiGlu { outputs.start / 2..outputs.end / 2 } else { outputs };
         let block = &mut scratch.as_chunks_mut::<PANEL>().0[..rows.len()];
-        let (input, panel) = (&product.input, product.panels.row(panel));
+        let (input, panel) = (&gemm.input, gemm.panels.row(panel));
         // A convolution takes its inputs tap by tap.
         let run = if self.window.is_some() { input.cols() } else { BLOCK_INPUTS };
         for first_input in (0..self.inputs).step_by(run) {
@@ -180,7 +179,7 @@ impl Kernel for Linear {
                 }
                 self.activate(simd, sums);
                 for (row, sums) in (first_row..).zip(&*sums) {
-                    self.write(simd, product, row, cols.clone(), sums)?;
+                    self.write(simd, gemm, row, cols.clone(), sums)?;
                 }
             }
         }

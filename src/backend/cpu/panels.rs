@@ -1,4 +1,4 @@
-//! The layout of a packed weight, and the product that reads it.
+//! The layout of a packed weight, and the GEMM that reads it.
 //!
 //! A row of the packed tensor is a panel of [`PANEL`] outputs, cut into strips as wide as a register tile. A strip is
 //! stored input by input. Each u32 lane holds two bf16 weights, of outputs that lie one vector apart, so a shift and a
@@ -54,7 +54,7 @@ pub fn pack(arch: Arch, device: &Device, rows: &[&[u8]], inputs: usize) -> Resul
     Ok(packed)
 }
 
-/// The part of a product that one register tile covers.
+/// The part of a GEMM that one register tile covers.
 pub struct Tile<'a> {
     /// The values of `inputs` in each row.
     pub rows: [&'a [f32]; TILE_ROWS],

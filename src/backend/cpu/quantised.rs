@@ -91,11 +91,11 @@ fn operands(op: &mut Op) -> Vec<(&mut Tensor, usize, Direction)> {
     match op {
         Op::Norm(op) => vec![(&mut op.output, op.input.cols(), Direction::Quantise)],
         Op::Attention(op) => vec![(&mut op.output, op.heads.query_width(), Direction::Quantise)],
-        Op::Linear(op) => (op.products.iter_mut())
-            .flat_map(|product| {
+        Op::Linear(op) => (op.gemms.iter_mut())
+            .flat_map(|gemm| {
                 [
-                    (&mut product.input, product.weight.inputs, Direction::Dequantise),
-                    (&mut product.output, product.weight.outputs, Direction::Quantise),
+                    (&mut gemm.input, gemm.weight.inputs, Direction::Dequantise),
+                    (&mut gemm.output, gemm.weight.outputs, Direction::Quantise),
                 ]
             })
             .collect(),

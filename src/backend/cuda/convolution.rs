@@ -9,7 +9,7 @@ use super::launch::Launch;
 use super::modules::Kernel;
 use super::tensor_map::TensorMap;
 use super::wgmma::{STAGE_BYTES, STORE_ROWS, WgmmaParams};
-use crate::backend::ops::{self, Linear, Product, Resample};
+use crate::backend::ops::{self, Gemm, Linear, Resample};
 
 #[repr(C)]
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl Window {
 
 impl Cuda {
     pub(super) fn convolution_wgmma(&self, kernel: Rc<Kernel>, op: &Linear, window: ops::Window) -> Result<Launch> {
-        let Product { input, weight, output, .. } = &op.products[0];
+        let Gemm { input, weight, output, .. } = &op.gemms[0];
         let (geometry, channels) = (kernel.geometry, STAGE_BYTES / input.dtype().bytes() as u32);
         let (patch, cell) =
             ([geometry.tile_rows / STORE_ROWS, STORE_ROWS], if window.resample == Resample::Double { 2 } else { 1 });

@@ -57,7 +57,7 @@ pub(super) struct Launch {
     parameters: Box<dyn Any>,
     /// Memory that the parameters point to and no op owns.
     pub scratch: Option<Rc<Allocation>>,
-    /// The percentage of shared memory that every kernel of its program should ask for, if they overlap.
+    /// The percentage of shared memory that every kernel of its program should ask for, under PDL.
     pub carveout: Option<u32>,
 }
 
@@ -82,12 +82,12 @@ impl Launch {
         self.grid.contains(&0)
     }
 
-    /// With `overlap` the kernel may start before the one ahead of it has finished, and waits for it by itself.
-    pub fn enqueue(&self, stream: &Stream, overlap: bool, carveout: Option<u32>) -> Result<()> {
+    /// With `pdl` the kernel may start before the one ahead of it has finished, and waits for it by itself.
+    pub fn enqueue(&self, stream: &Stream, pdl: bool, carveout: Option<u32>) -> Result<()> {
         let (geometry, _range) = (self.kernel.geometry, nvtx::range!("{}", self.kernel.name));
         let attribute = |id, value| sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let mut attributes = Vec::new();
-        if overlap {
+        if pdl {
             let value = sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 };
             attributes
                 .push(attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value));

@@ -13,7 +13,7 @@ use crate::backend::ops::{self, Linear, Norm, NormKind};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Product {
+struct Gemm {
     input: Matrix,
     weight: Matrix,
     output: Matrix,
@@ -22,8 +22,8 @@ struct Product {
     gate: Lookup,
 }
 
-impl From<&ops::Product> for Product {
-    fn from(ops::Product { input, weight, output, gate }: &ops::Product) -> Self {
+impl From<&ops::Gemm> for Gemm {
+    fn from(ops::Gemm { input, weight, output, gate }: &ops::Gemm) -> Self {
         let (scale, bias) = (optional(weight.scale.as_ref()), optional(weight.bias.as_ref()));
         Self {
             input: input.into(),
@@ -38,7 +38,7 @@ impl From<&ops::Product> for Product {
 
 #[repr(C)]
 pub(super) struct LinearParams {
-    products: [Product; 2],
+    gemms: [Gemm; 2],
     outputs: i32,
     inputs: i32,
     activation: i32,
@@ -49,9 +49,9 @@ pub(super) struct LinearParams {
 
 impl From<&Linear> for LinearParams {
     fn from(op: &Linear) -> Self {
-        let first = &op.products[0];
+        let first = &op.gemms[0];
         Self {
-            products: [0, 1].map(|index| optional(op.products.get(index))),
+            gemms: [0, 1].map(|index| optional(op.gemms.get(index))),
             outputs: first.weight.outputs as i32,
             inputs: first.weight.inputs as i32,
             activation: op.activation as i32,
@@ -69,36 +69,36 @@ struct StreamParams {
     epsilon: f32,
 }
 
-/// Whether the product can apply the norm itself. Its blocks then read the norm's input while others write.
+/// Whether the GEMM can apply the norm itself. Its blocks then read the norm's input while others write.
 pub(super) fn takes_norm(op: &Linear, norm: &Norm) -> bool {
     let plain = norm.kind == NormKind::Rms && norm.scale.index.is_none() && norm.shift.is_none() && !norm.silu;
-    plain && op.streams_weights && op.window.is_none() && op.products[0].output.address() != norm.input.address()
+    plain && op.streams_weights && op.window.is_none() && op.gemms[0].output.address() != norm.input.address()
 }
 
 /// The tiles of this many rows and columns that cover the op's outputs.
 pub(super) fn tiles(op: &Linear, [rows, cols]: [usize; 2]) -> usize {
-    let row_tiles: usize = op.products.iter().map(|product| product.output.rows().div_ceil(rows)).sum();
-    row_tiles * op.products[0].weight.outputs.div_ceil(cols)
+    let row_tiles: usize = op.gemms.iter().map(|gemm| gemm.output.rows().div_ceil(rows)).sum();
+    row_tiles * op.gemms[0].weight.outputs.div_ceil(cols)
 }
 
 pub(super) fn most_rows(op: &Linear) -> usize {
-    op.products.iter().map(|product| product.output.rows()).max().unwrap_or(0)
+    op.gemms.iter().map(|gemm| gemm.output.rows()).max().unwrap_or(0)
 }
 
 impl Cuda {
     pub(super) fn gemm_mma(&self, kernel: Rc<Kernel>, op: &Linear) -> Result<Launch> {
-        let row_tiles = op.products.iter().map(|product| kernel.row_tiles(product.output.rows())).sum();
-        let grid = [row_tiles, kernel.col_tiles(op.products[0].weight.outputs), 1];
+        let row_tiles = op.gemms.iter().map(|gemm| kernel.row_tiles(gemm.output.rows())).sum();
+        let grid = [row_tiles, kernel.col_tiles(op.gemms[0].weight.outputs), 1];
         Launch::new(kernel, grid, LinearParams::from(op))
     }
 
     pub(super) fn gemv(&self, kernel: Rc<Kernel>, op: &Linear, norm: Option<&Norm>) -> Result<Launch> {
-        let tiles = kernel.row_tiles(most_rows(op)) * kernel.col_tiles(op.products[0].weight.outputs);
+        let tiles = kernel.row_tiles(most_rows(op)) * kernel.col_tiles(op.gemms[0].weight.outputs);
         let mut params = StreamParams { op: op.into(), norm_weights: Matrix::default(), epsilon: 0.0 };
         if let Some(Norm { input, scale, epsilon, .. }) = norm {
-            params.op.products[0].input = input.into();
+            params.op.gemms[0].input = input.into();
             (params.norm_weights, params.epsilon) = ((&scale.table).into(), *epsilon);
         }
-        Launch::new(kernel, [tiles, op.products.len(), 1], params)
+        Launch::new(kernel, [tiles, op.gemms.len(), 1], params)
     }
 }

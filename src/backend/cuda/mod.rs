@@ -5,6 +5,7 @@
 
 mod attention;
 mod availability;
+mod child;
 mod convolution;
 mod driver;
 mod launch;

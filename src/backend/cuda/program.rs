@@ -16,25 +16,25 @@ pub(super) struct Launches {
     stream: Arc<Stream>,
     /// Each with the index of its op.
     launches: Vec<(usize, Launch)>,
-    overlap: bool,
+    pdl: bool,
     has_run: Cell<bool>,
     graph: OnceCell<Owned<CUgraphExec>>,
 }
 
 impl Launches {
-    /// `overlap`: whether a kernel may start before the one ahead of it has finished.
-    pub fn new(stream: &Arc<Stream>, launches: Vec<(usize, Launch)>, overlap: bool) -> Self {
-        Self { stream: stream.clone(), launches, overlap, has_run: Cell::new(false), graph: OnceCell::new() }
+    /// With `pdl`, programmatic dependent launch, a kernel may start before the one ahead of it has finished.
+    pub fn new(stream: &Arc<Stream>, launches: Vec<(usize, Launch)>, pdl: bool) -> Self {
+        Self { stream: stream.clone(), launches, pdl, has_run: Cell::new(false), graph: OnceCell::new() }
     }
 
     /// The first launch waits in the ordinary way, since what came before may have written its tables and weights.
     fn enqueue(&self) -> Result<()> {
-        let overlap = self.overlap && !instruments::is_eager();
-        let carveout = self.launches.iter().find_map(|(_, launch)| launch.carveout).filter(|_| overlap);
+        let pdl = self.pdl && !instruments::is_eager();
+        let carveout = self.launches.iter().find_map(|(_, launch)| launch.carveout).filter(|_| pdl);
         self.launches
             .iter()
             .enumerate()
-            .try_for_each(|(index, (_, launch))| launch.enqueue(&self.stream, overlap && index > 0, carveout))
+            .try_for_each(|(index, (_, launch))| launch.enqueue(&self.stream, pdl && index > 0, carveout))
     }
 
     fn capture(&self) -> Result<Owned<CUgraphExec>> {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
-use std::process::{self, Command, Stdio};
+use std::process::{self, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, thread};
@@ -14,8 +14,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use crossbeam_channel::RecvTimeoutError;
 use serde::{Deserialize, Serialize};
 
-use super::Cuda;
 use super::store::Store;
+use super::{Cuda, child};
 use crate::backend::Device;
 use crate::backend::cases::compare::{Frames, check};
 use crate::backend::cases::stage::{Purpose, Stage};
@@ -80,8 +80,8 @@ pub fn forget(store: &Store) -> Result<()> {
 fn check_all(ordinal: usize) -> Result<Verdicts> {
     let (mut verdicts, mut next) = (Verdicts::new(), Some(0));
     while let Some(first) = next {
-        // Where `/proc/self/exe` exists it is this very program, even if its file has been replaced since.
-        let mut child = Command::new("/proc/self/exe")
+        let (mut command, _library) = child::command()?;
+        let mut child = command
             .arg("--specflow-kernel-check")
             .env(CHILD_VARIABLE, serde_json::to_string(&(ordinal, first, failed(&verdicts)))?)
             .stdin(Stdio::piped())

@@ -1,7 +1,7 @@
-//! Every op's kernel variants, best first. A new variant is a kernel in `kernels/` and a row here.
+//! Every op's kernel variants, best first. A new variant is a kernel in `kernels/` and an entry here.
 
 use super::Cuda;
-use super::variants::{Candidates, Family, Launcher, Listing, Row, Table, UNFUSED};
+use super::variants::{Candidates, Entry, Family, Launcher, Listing, Table, UNFUSED};
 use super::{linear, wgmma};
 use crate::backend::ops::*;
 use crate::backend::{DType, Tensor};
@@ -28,7 +28,7 @@ fn quantised(output: &Tensor) -> String {
 }
 
 fn gemm_problem(op: &Linear) -> (String, usize) {
-    let Product { weight, output, gate, .. } = &op.products[0];
+    let Gemm { weight, output, gate, .. } = &op.gemms[0];
     let traits = [
         suffix(weight.quantised, " e4m3"),
         suffix(op.activation != Activation::None, &format!(" {:?}", op.activation)),
@@ -36,7 +36,7 @@ fn gemm_problem(op: &Linear) -> (String, usize) {
         suffix(output.dtype() != DType::Bf16, &format!(" to {:?}", output.dtype())),
         op.window.map_or(String::new(), |window| format!(" {:?}", window.resample)),
     ];
-    let rows = op.products.iter().map(|product| product.output.rows()).sum();
+    let rows = op.gemms.iter().map(|gemm| gemm.output.rows()).sum();
     (format!("{}x{}{}", weight.outputs, weight.inputs, traits.concat()), rows)
 }
 
@@ -51,14 +51,14 @@ const GEMM_WGMMA: Family<Linear> = Family {
     name: "wgmma",
     when: "Hopper, rows of whole 16 bytes, no f32 output; by default from 256 inputs and outputs on",
     instance: |op| wgmma::epilogue(op).map(Into::into),
-    is_default: |op| op.products[0].weight.inputs.min(op.products[0].weight.outputs) >= WGMMA_WIDTH,
+    is_default: |op| op.gemms[0].weight.inputs.min(op.gemms[0].weight.outputs) >= WGMMA_WIDTH,
     launch: |cuda, kernel, op| cuda.gemm_wgmma(kernel, op, None),
     variants: &[
-        Row("wgmma_192x2", "linear_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
-        Row("wgmma_256x2", "linear_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
-        Row("wgmma_192x1", "linear_wgmma_192x1_{}", |op, sms| waves(op, sms, [192, 1], 0.95)),
-        Row("wgmma_128x1", "linear_wgmma_128x1_{}", |op, sms| waves(op, sms, [128, 1], 0.82)),
-        Row("wgmma_96x2", "linear_wgmma_96x2_{}", |op, sms| waves(op, sms, [96, 2], 0.85)),
+        Entry("wgmma_192x2", "linear_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
+        Entry("wgmma_256x2", "linear_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
+        Entry("wgmma_192x1", "linear_wgmma_192x1_{}", |op, sms| waves(op, sms, [192, 1], 0.95)),
+        Entry("wgmma_128x1", "linear_wgmma_128x1_{}", |op, sms| waves(op, sms, [128, 1], 0.82)),
+        Entry("wgmma_96x2", "linear_wgmma_96x2_{}", |op, sms| waves(op, sms, [96, 2], 0.85)),
     ],
 };
 
@@ -70,11 +70,11 @@ const GEMM: Table<Linear> = Table {
         Family {
             variants: &[
                 // The largest tile has few blocks to an SM, which only a long GEMM keeps busy.
-                Row("mma_128x64", "linear_mma_128x64", |op, sms| {
-                    rank(op.products[0].weight.inputs >= 1024 && linear::tiles(op, [128, 64]) >= sms)
+                Entry("mma_128x64", "linear_mma_128x64", |op, sms| {
+                    rank(op.gemms[0].weight.inputs >= 1024 && linear::tiles(op, [128, 64]) >= sms)
                 }),
-                Row("mma_64x64", "linear_mma_64x64", |op, sms| rank(linear::tiles(op, [64, 64]) >= sms)),
-                Row("mma_32x32", "linear_mma_32x32", |_, _| GENERAL),
+                Entry("mma_64x64", "linear_mma_64x64", |op, sms| rank(linear::tiles(op, [64, 64]) >= sms)),
+                Entry("mma_32x32", "linear_mma_32x32", |_, _| GENERAL),
             ],
             ..always("mma", Cuda::gemm_mma)
         },
@@ -88,11 +88,11 @@ const GEMM_FP8: Table<Linear> = Table {
         when: "Hopper",
         is_default: |_| true,
         variants: &[
-            Row("wgmma_192x2", "linear_fp8_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
-            Row("wgmma_256x2", "linear_fp8_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
-            Row("wgmma_192x1", "linear_fp8_wgmma_192x1_{}", |op, sms| waves(op, sms, [192, 1], 0.95)),
-            Row("wgmma_128x1", "linear_fp8_wgmma_128x1_{}", |op, sms| waves(op, sms, [128, 1], 0.82)),
-            Row("wgmma_96x2", "linear_fp8_wgmma_96x2_{}", |op, sms| waves(op, sms, [96, 2], 0.85)),
+            Entry("wgmma_192x2", "linear_fp8_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
+            Entry("wgmma_256x2", "linear_fp8_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
+            Entry("wgmma_192x1", "linear_fp8_wgmma_192x1_{}", |op, sms| waves(op, sms, [192, 1], 0.95)),
+            Entry("wgmma_128x1", "linear_fp8_wgmma_128x1_{}", |op, sms| waves(op, sms, [128, 1], 0.82)),
+            Entry("wgmma_96x2", "linear_fp8_wgmma_96x2_{}", |op, sms| waves(op, sms, [96, 2], 0.85)),
         ],
         ..GEMM_WGMMA
     }],
@@ -102,10 +102,10 @@ const GEMV: Table<Linear> = Table {
     op: "gemv",
     problem: gemm_problem,
     families: &[Family {
-        instance: |op| Some(suffix(op.products[0].weight.quantised, "_fp8")),
+        instance: |op| Some(suffix(op.gemms[0].weight.quantised, "_fp8")),
         variants: &[
-            Row("stream_8", "linear_stream_8{}", |op, _| rank(linear::most_rows(op) <= 8)),
-            Row("stream_16", "linear_stream_16{}", |_, _| GENERAL),
+            Entry("stream_8", "linear_stream_8{}", |op, _| rank(linear::most_rows(op) <= 8)),
+            Entry("stream_16", "linear_stream_16{}", |_, _| GENERAL),
         ],
         ..always("stream", |cuda, kernel, op| cuda.gemv(kernel, op, None))
     }],
@@ -117,12 +117,10 @@ const NORM_GEMV: Table<(Norm, Linear)> = Table {
     families: &[
         Family {
             when: "a plain RMS norm",
-            instance: |(norm, op)| {
-                linear::takes_norm(op, norm).then(|| suffix(op.products[0].weight.quantised, "_fp8"))
-            },
+            instance: |(norm, op)| linear::takes_norm(op, norm).then(|| suffix(op.gemms[0].weight.quantised, "_fp8")),
             variants: &[
-                Row("stream_8", "linear_stream_8{}_normed", |(_, op), _| rank(linear::most_rows(op) <= 8)),
-                Row("stream_16", "linear_stream_16{}_normed", |_, _| GENERAL),
+                Entry("stream_8", "linear_stream_8{}_normed", |(_, op), _| rank(linear::most_rows(op) <= 8)),
+                Entry("stream_16", "linear_stream_16{}_normed", |_, _| GENERAL),
             ],
             ..always("stream", |cuda, kernel, (norm, op)| cuda.gemv(kernel, op, Some(norm)))
         },
@@ -134,8 +132,8 @@ const QKV_WGMMA: Family<(Linear, Rotate)> = Family {
     when: "Hopper, normed heads of 128 with adjacent pairs and no groups",
     instance: |(op, rotate)| wgmma::takes_rotation(op, rotate).then(|| suffix(rotate.codes.is_some(), "_codes")),
     variants: &[
-        Row("wgmma_192x2", "qkv_wgmma_192x2{}", |(op, _), sms| waves(op, sms, [192, 2], 1.0)),
-        Row("wgmma_192x1", "qkv_wgmma_192x1{}", |(op, _), sms| waves(op, sms, [192, 1], 0.95)),
+        Entry("wgmma_192x2", "qkv_wgmma_192x2{}", |(op, _), sms| waves(op, sms, [192, 2], 1.0)),
+        Entry("wgmma_192x1", "qkv_wgmma_192x1{}", |(op, _), sms| waves(op, sms, [192, 1], 0.95)),
     ],
     ..always("wgmma", |cuda, kernel, (op, rotate)| cuda.gemm_wgmma(kernel, op, Some(rotate)))
 };
@@ -151,8 +149,8 @@ const QKV_FP8: Table<(Linear, Rotate)> = Table {
     families: &[
         Family {
             variants: &[
-                Row("wgmma_192x2", "qkv_fp8_wgmma_192x2{}", |(op, _), sms| waves(op, sms, [192, 2], 1.0)),
-                Row("wgmma_192x1", "qkv_fp8_wgmma_192x1{}", |(op, _), sms| waves(op, sms, [192, 1], 0.95)),
+                Entry("wgmma_192x2", "qkv_fp8_wgmma_192x2{}", |(op, _), sms| waves(op, sms, [192, 2], 1.0)),
+                Entry("wgmma_192x1", "qkv_fp8_wgmma_192x1{}", |(op, _), sms| waves(op, sms, [192, 1], 0.95)),
             ],
             ..QKV_WGMMA
         },
@@ -176,21 +174,21 @@ const CONVOLUTION: Table<(Linear, Window)> = Table {
             instance: |(op, window)| {
                 (window.resample != Resample::Halve && wgmma::epilogue(op) == Some("plain")).then(String::new)
             },
-            is_default: |(op, _)| op.products[0].input.cols().min(op.products[0].weight.outputs) >= WGMMA_CHANNELS,
+            is_default: |(op, _)| op.gemms[0].input.cols().min(op.gemms[0].weight.outputs) >= WGMMA_CHANNELS,
             launch: |cuda, kernel, (op, window)| cuda.convolution_wgmma(kernel, op, *window),
             variants: &[
-                Row("wgmma_192", "convolution_wgmma_192", |(op, _), _| {
-                    op.products[0].weight.outputs.next_multiple_of(192) as f64
+                Entry("wgmma_192", "convolution_wgmma_192", |(op, _), _| {
+                    op.gemms[0].weight.outputs.next_multiple_of(192) as f64
                 }),
-                Row("wgmma_96", "convolution_wgmma_96", |(op, _), _| {
-                    op.products[0].weight.outputs.next_multiple_of(96) as f64
+                Entry("wgmma_96", "convolution_wgmma_96", |(op, _), _| {
+                    op.gemms[0].weight.outputs.next_multiple_of(96) as f64
                 }),
             ],
         },
         Family {
             variants: &[
-                Row("mma_128x32", "convolution_mma_128x32", |(op, _), _| rank(op.products[0].weight.outputs <= 32)),
-                Row("mma_128x64", "convolution_mma_128x64", |_, _| GENERAL),
+                Entry("mma_128x32", "convolution_mma_128x32", |(op, _), _| rank(op.gemms[0].weight.outputs <= 32)),
+                Entry("mma_128x64", "convolution_mma_128x64", |_, _| GENERAL),
             ],
             ..always("mma", |cuda, kernel, (op, _)| cuda.gemm_mma(kernel, op))
         },
@@ -200,7 +198,7 @@ const CONVOLUTION: Table<(Linear, Window)> = Table {
 const ATTENTION_WGMMA: Family<Attention> = Family {
     when: "Hopper, heads of 128",
     instance: |op| Some(format!("{}{}", op.heads.size, quantised(&op.output))),
-    variants: &[Row("wgmma", "attention_wgmma_{}", |_, _| GENERAL)],
+    variants: &[Entry("wgmma", "attention_wgmma_{}", |_, _| GENERAL)],
     ..always("wgmma", Cuda::attention_wgmma)
 };
 
@@ -213,10 +211,10 @@ const ATTENTION: Table<Attention> = Table {
             when: "a bf16 output",
             instance: ATTENTION_WGMMA.instance,
             variants: &[
-                Row("mma_128", "attention_joint_{}_long", |op, sms| {
+                Entry("mma_128", "attention_joint_{}_long", |op, sms| {
                     rank(op.longest.div_ceil(128) * op.heads.query * op.sequences.rows() >= sms)
                 }),
-                Row("mma_64", "attention_joint_{}", |_, _| GENERAL),
+                Entry("mma_64", "attention_joint_{}", |_, _| GENERAL),
             ],
             ..always("mma", Cuda::attention_mma)
         },
@@ -225,7 +223,7 @@ const ATTENTION: Table<Attention> = Table {
 
 const ATTENTION_FP8: Table<Attention> = Table {
     op: "attention_fp8",
-    families: &[Family { variants: &[Row("wgmma", "attention_fp8_wgmma_{}", |_, _| GENERAL)], ..ATTENTION_WGMMA }],
+    families: &[Family { variants: &[Entry("wgmma", "attention_fp8_wgmma_{}", |_, _| GENERAL)], ..ATTENTION_WGMMA }],
     ..ATTENTION
 };
 
@@ -235,7 +233,7 @@ const DECODE_ATTENTION: Table<(Rotate, PagedAttention)> = Table {
     families: &[
         Family {
             instance: |(_, op)| Some(op.heads.size.to_string()),
-            variants: &[Row("split_kv", "attention_decode_{}", |_, _| GENERAL)],
+            variants: &[Entry("split_kv", "attention_decode_{}", |_, _| GENERAL)],
             ..always("split_kv", |cuda, kernel, (rotate, op)| cuda.decode_attention(kernel, rotate, op))
         },
         Family::UNFUSED,
@@ -253,7 +251,7 @@ const NORM: Table<Norm> = Table {
                     .contains(&op.input.cols())
                     .then(|| format!("{}{}", op.input.cols(), quantised(&op.output)))
             },
-            variants: &[Row("exact", "norm_{}", |_, _| GENERAL)],
+            variants: &[Entry("exact", "norm_{}", |_, _| GENERAL)],
             ..always("exact", Cuda::norm)
         },
         Family {
@@ -262,7 +260,7 @@ const NORM: Table<Norm> = Table {
                 let capacity = [128, 512, 3072, 8192].into_iter().find(|&capacity| capacity >= op.input.cols())?;
                 Some(format!("{capacity}{}", quantised(&op.output)))
             },
-            variants: &[Row("padded", "norm_{}", |_, _| GENERAL)],
+            variants: &[Entry("padded", "norm_{}", |_, _| GENERAL)],
             ..always("padded", Cuda::norm)
         },
     ],
@@ -276,7 +274,7 @@ macro_rules! single {
             problem: |_| (String::new(), 0),
             families: &[Family {
                 $(instance: $instance,)?
-                variants: &[Row($variant, $kernel, |_, _| GENERAL)],
+                variants: &[Entry($variant, $kernel, |_, _| GENERAL)],
                 ..always($variant, $launch)
             }],
         }
@@ -311,13 +309,13 @@ const fn always<Op>(name: &'static str, launch: Launcher<Op>) -> Family<Op> {
 
 impl<Op> Family<Op> {
     const UNFUSED: Self = Self {
-        variants: &[Row(UNFUSED, "", |_, _| GENERAL)],
+        variants: &[Entry(UNFUSED, "", |_, _| GENERAL)],
         ..always(UNFUSED, |_, _, _| unreachable!("its parts are launched in its place"))
     };
 }
 
 pub(super) fn candidates(op: &Op, sms: usize) -> Candidates {
-    let is_fp8 = |op: &Linear| op.products[0].input.dtype() == DType::E4m3;
+    let is_fp8 = |op: &Linear| op.gemms[0].input.dtype() == DType::E4m3;
     match op {
         Op::Linear(op) if let Some(window) = op.window => CONVOLUTION.candidates(&(op.clone(), window), sms),
         Op::Linear(op) if op.streams_weights => GEMV.candidates(op, sms),

@@ -36,12 +36,12 @@ pub(super) struct Family<Op: 'static> {
     /// Where this is false it runs only if it is asked for, if `tune` found it faster, or if others fail their check.
     pub is_default: fn(&Op) -> bool,
     pub launch: Launcher<Op>,
-    pub variants: &'static [Row<Op>],
+    pub variants: &'static [Entry<Op>],
 }
 
 /// A variant's name, its kernels' name, and its cost for an op on so many SMs. The cheapest of a family goes first, and
 /// of equals the earliest. A variant does not apply where the build has no kernel of that name.
-pub(super) struct Row<Op>(pub &'static str, pub &'static str, pub fn(&Op, usize) -> f64);
+pub(super) struct Entry<Op>(pub &'static str, pub &'static str, pub fn(&Op, usize) -> f64);
 
 /// A variant that can run some op.
 #[derive(Clone)]
@@ -90,7 +90,7 @@ impl<Op: Clone> Table<Op> {
             let Some(instance) = (family.instance)(op) else { continue };
             let mut ranked: Vec<_> = family.variants.iter().collect();
             ranked.sort_by(|one, other| one.2(op, multiprocessors).total_cmp(&other.2(op, multiprocessors)));
-            for &Row(name, pattern, _) in ranked {
+            for &Entry(name, pattern, _) in ranked {
                 let (kernel, op, launch) =
                     (modules::find(&pattern.replace("{}", &instance)), shared.clone(), family.launch);
                 if kernel.is_some() || name == UNFUSED {

@@ -1,4 +1,4 @@
-//! Launches the products that are built on `kernels/linear_wgmma.cuh`.
+//! Launches the GEMMs that are built on `kernels/linear_wgmma.cuh`.
 
 use std::rc::Rc;
 
@@ -23,36 +23,36 @@ const ROTATED_HEAD_SIZE: usize = 128;
 
 #[repr(C)]
 #[derive(Default)]
-pub(super) struct HeadCodes {
+pub(super) struct Fp8Qk {
     codes: Matrix,
     gains: [f32; 2],
 }
 
-impl From<&ops::HeadCodes> for HeadCodes {
-    fn from(codes: &ops::HeadCodes) -> Self {
+impl From<&ops::Fp8Qk> for Fp8Qk {
+    fn from(codes: &ops::Fp8Qk) -> Self {
         Self { codes: (&codes.codes).into(), gains: codes.gains() }
     }
 }
 
 #[repr(C)]
 pub(super) struct WgmmaParams {
-    /// The input, the weight and the output of each product.
+    /// The input, the weight and the output of each GEMM.
     pub maps: [[TensorMap; 3]; 2],
     pub op: LinearParams,
     pub rotate: RotateParams,
-    pub head_codes: HeadCodes,
+    pub head_codes: Fp8Qk,
 }
 
 /// The name of the wgmma epilogue that does this op's work, if there is one.
 pub(super) fn epilogue(op: &Linear) -> Option<&'static str> {
     // A TMA store would write on to the end of a row's last 16 bytes.
-    if !op.products[0].output.cols().is_multiple_of(ROW_ALIGNMENT) {
+    if !op.gemms[0].output.cols().is_multiple_of(ROW_ALIGNMENT) {
         return None;
     }
-    let gates = op.products.iter().filter(|product| product.gate.is_some()).count();
-    match (op.activation, op.products[0].output.dtype(), gates) {
+    let gates = op.gemms.iter().filter(|gemm| gemm.gate.is_some()).count();
+    match (op.activation, op.gemms[0].output.dtype(), gates) {
         (Activation::None, DType::Bf16, 0) => Some("plain"),
-        (Activation::None, DType::Bf16, _) if gates == op.products.len() => Some("gate"),
+        (Activation::None, DType::Bf16, _) if gates == op.gemms.len() => Some("gate"),
         (Activation::GeluTanh, DType::Bf16, 0) => Some("gelu"),
         (Activation::SwiGlu, DType::Bf16, 0) => Some("swiglu"),
         (Activation::GeluTanh, DType::E4m3, 0) => Some("quantised_gelu"),
@@ -68,16 +68,16 @@ pub(super) fn takes_rotation(op: &Linear, Rotate { heads, norm, pairing, append,
 
 impl Cuda {
     pub(super) fn gemm_wgmma(&self, kernel: Rc<Kernel>, op: &Linear, rotate: Option<&Rotate>) -> Result<Launch> {
-        let (geometry, &ops::Weight { outputs, inputs, .. }) = (kernel.geometry, &op.products[0].weight);
-        let stage_inputs = STAGE_BYTES / op.products[0].input.dtype().bytes() as u32;
+        let (geometry, &ops::Weight { outputs, inputs, .. }) = (kernel.geometry, &op.gemms[0].weight);
+        let stage_inputs = STAGE_BYTES / op.gemms[0].input.dtype().bytes() as u32;
         let mut maps = [[TensorMap::default(); 3]; 2];
-        for (maps, product) in maps.iter_mut().zip(&op.products).filter(|(_, product)| product.input.rows() > 0) {
+        for (maps, gemm) in maps.iter_mut().zip(&op.gemms).filter(|(_, gemm)| gemm.input.rows() > 0) {
             // The maps end before the scales of quantised rows.
-            let input = product.input.slice_cols(0..inputs);
-            let output = product.output.slice_cols(0..outputs.min(product.output.cols()));
+            let input = gemm.input.slice_cols(0..inputs);
+            let output = gemm.output.slice_cols(0..outputs.min(gemm.output.cols()));
             *maps = [
                 TensorMap::tiled(&input, [geometry.tile_rows, stage_inputs])?,
-                TensorMap::tiled(&product.weight.packed, [geometry.weight_rows, stage_inputs])?,
+                TensorMap::tiled(&gemm.weight.packed, [geometry.weight_rows, stage_inputs])?,
                 TensorMap::tiled(&output, [STORE_ROWS, geometry.store_cols])?,
             ];
         }

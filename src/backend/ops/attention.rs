@@ -87,14 +87,14 @@ pub struct Append {
 /// Each group is multiplied by the orthonormal Walsh-Hadamard matrix before it is rounded. That changes no score, and
 /// keeps the rounding of a few large channels from deciding it.
 #[derive(Clone, Debug)]
-pub struct HeadCodes {
+pub struct Fp8Qk {
     /// e4m3 `[rows, heads.rotated_width()]`, with no scales in its rows.
     pub codes: Tensor,
     /// What a code of one stands for in a query, and in a key.
     pub scales: [f32; 2],
 }
 
-impl HeadCodes {
+impl Fp8Qk {
     pub const GROUP: usize = 32;
     /// The one head size that a GPU has kernels for.
     pub const GPU_HEAD_SIZE: usize = 128;
@@ -124,8 +124,8 @@ pub struct Rotate {
     /// From [`Rotations`].
     pub rotations: Tensor,
     pub append: Option<Append>,
-    /// Takes the queries and keys, whose columns are then unspecified. A GPU writes it only after an FP8 product.
-    pub codes: Option<HeadCodes>,
+    /// Takes the queries and keys, whose columns are then unspecified. A GPU writes it only after an FP8 GEMM.
+    pub codes: Option<Fp8Qk>,
 }
 
 /// A run of rows.
@@ -144,7 +144,7 @@ pub type JointSequence = [Span; 2];
 pub struct Attention {
     pub qkv: Tensor,
     /// Is read in place of the queries and keys of `qkv`.
-    pub codes: Option<HeadCodes>,
+    pub codes: Option<Fp8Qk>,
     pub heads: Heads,
     /// A table of [`JointSequence`].
     pub sequences: Tensor,

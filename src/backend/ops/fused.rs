@@ -7,9 +7,9 @@ use super::{Linear, Norm, Op, PagedAttention, Rotate};
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "an op holds it in a box")]
 pub enum Fused {
-    /// The norm's output is the input of the one product, and is left unspecified. Its scale may be rounded to bf16.
+    /// The norm's output is the input of the one GEMM, and is left unspecified. Its scale may be rounded to bf16.
     NormLinear(Norm, Linear),
-    /// The outputs of the products, end to end, are the rows that are rotated.
+    /// The outputs of the GEMMs, end to end, are the rows that are rotated.
     LinearRotate(Linear, Rotate),
     /// Decoding. The queries are those that are rotated, and are left unspecified. Each sequence has at most one, and
     /// every appended row is the newest token of a sequence. No other op of the program may write the cache.

@@ -4,7 +4,7 @@
 //! lengths and indices are read from i32 tables when the op runs, so one program serves every batch that fits it.
 //! Rows that no table names may hold anything, NaN included, and never affect the others.
 //! An e4m3 tensor holds [quantised rows](super::fp8), and is wider than the shape that its field states, except in
-//! [`HeadCodes`].
+//! [`Fp8Qk`].
 //! No op writes a table, a weight or a [`Lookup`] that its own program reads: kernels fetch those ahead of their turn.
 
 mod attention;
@@ -77,7 +77,7 @@ pub enum Activation {
 
 /// One problem of a [`Linear`].
 #[derive(Clone, Debug)]
-pub struct Product {
+pub struct Gemm {
     /// `[rows, weight.inputs]`. Quantised exactly if the weight is and is not streamed.
     pub input: Tensor,
     pub weight: Weight,
@@ -87,13 +87,13 @@ pub struct Product {
     pub gate: Option<Lookup>,
 }
 
-/// `output (+)= gate * activation(scale * (input x weight^T) + bias)`, for one or two products of one weight shape.
+/// `output (+)= gate * activation(scale * (input x weight^T) + bias)`, for one or two GEMMs of one weight shape.
 #[derive(Clone, Debug)]
 pub struct Linear {
-    pub products: Vec<Product>,
+    pub gemms: Vec<Gemm>,
     pub activation: Activation,
     pub accumulate: bool,
-    /// Makes the one product a convolution.
+    /// Makes the one GEMM a convolution.
     pub window: Option<Window>,
     /// Whether it usually has so few rows that reading the weights takes the time. The kernel follows from this and
     /// from the weight's shape, never from the rows, so a row's bits do not depend on its batch.
@@ -102,8 +102,8 @@ pub struct Linear {
 
 impl Linear {
     pub fn new(input: &Tensor, weight: &Weight, activation: Activation, output: &Tensor) -> Self {
-        let product = Product { input: input.clone(), weight: weight.clone(), output: output.clone(), gate: None };
-        Self { products: vec![product], activation, accumulate: false, window: None, streams_weights: false }
+        let gemm = Gemm { input: input.clone(), weight: weight.clone(), output: output.clone(), gate: None };
+        Self { gemms: vec![gemm], activation, accumulate: false, window: None, streams_weights: false }
     }
 }
 

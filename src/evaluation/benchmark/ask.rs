@@ -7,7 +7,9 @@ use image::RgbImage;
 use serde::Serialize;
 
 use super::{Answer, Benchmark, Question, Scores, Source};
-use crate::engine::{Mode, Model, Output, Pictures, Request, Sampling, Settings, Turn, Work, view_size};
+use crate::engine::{
+    EpisodeRequest, GenerateRequest, Mode, Model, Output, Pictures, Sampling, Settings, Work, view_size,
+};
 use crate::evaluation::costs::{CostTally, Usage};
 use crate::evaluation::{Costs, Pace, Progress, Runner, item_seed, write_first_few, write_measure};
 use crate::picture::{Filter, resize};
@@ -119,15 +121,18 @@ fn work(question: &Question, picture: RgbImage, view: (u32, u32), runner: &Runne
     let seed = item_seed(settings.flow.seed, &question.name);
     settings.flow.seed = seed;
     if model.draws {
-        Work::Episode(Request { choices, ..Request::new(picture, model.manifest.question(&question.text), settings) })
+        Work::Episode(EpisodeRequest {
+            choices,
+            ..EpisodeRequest::new(picture, model.manifest.question(&question.text), settings)
+        })
     } else {
         // A baseline that saw more pixels than an episode does would not be one.
         let picture = resize(&picture, view.0, view.1, Filter::Lanczos);
         let sampling = Sampling { temperature: settings.temperature, ..runner.sampling() };
-        Work::Reply(Turn {
+        Work::Generate(GenerateRequest {
             seed,
             choices,
-            ..Turn::new(vec![picture], &question.text, sampling, settings.max_thought_tokens)
+            ..GenerateRequest::new(vec![picture], &question.text, sampling, settings.max_thought_tokens)
         })
     }
 }
@@ -135,7 +140,7 @@ fn work(question: &Question, picture: RgbImage, view: (u32, u32), runner: &Runne
 fn read_output(output: Output) -> Result<(Option<String>, Usage)> {
     match output {
         Output::Episode(outcome) => Ok((outcome.answer.clone(), (&outcome).into())),
-        Output::Reply(reply) => Ok((Some(reply.text.clone()), (&reply).into())),
+        Output::Generate(reply) => Ok((Some(reply.text.clone()), (&reply).into())),
         Output::Edit(_) => bail!("an edit has no answer"),
     }
 }

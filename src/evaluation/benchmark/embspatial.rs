@@ -11,7 +11,7 @@ use super::{Picture, Sink, Source, rows};
 use crate::picture;
 
 #[derive(Deserialize)]
-struct Row {
+struct EmbSpatialRecord {
     question: String,
     answer_options: Vec<String>,
     answer: usize,
@@ -21,7 +21,7 @@ struct Row {
 
 pub(super) fn read(source: &Source, sink: Sink) -> Result<()> {
     ensure!(source.images.is_none(), "the pictures of embspatial are inside its file, so --images has no use");
-    let question = |number, row: Row| {
+    let question = |number, row: EmbSpatialRecord| {
         let (options, picture) = (Options::new(row.answer_options, row.answer)?, unpack(&row.image)?);
         Ok(vec![options.ask(&row.question, format!("row {number}"), Some(row.relation), picture)?])
     };

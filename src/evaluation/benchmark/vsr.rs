@@ -15,7 +15,7 @@ const FILES: [&str; 4] =
 const ROOTS: [&str; 4] = [".", "images", "../..", "../../images"];
 
 #[derive(Deserialize)]
-struct Row {
+struct VsrRecord {
     image: String,
     /// Only names the COCO folder. It is never fetched.
     image_link: Option<String>,
@@ -26,7 +26,7 @@ struct Row {
 pub(super) fn read(source: &Source, sink: Sink) -> Result<()> {
     let file = rows_file(&source.data, &FILES)?;
     let roots = PictureRoots::new(source, &file, &ROOTS);
-    let question = |number, row: Row| {
+    let question = |number, row: VsrRecord| {
         let expected = match row.label.as_u64().or(row.label.as_bool().map(u64::from)) {
             Some(1) => "yes",
             Some(0) => "no",

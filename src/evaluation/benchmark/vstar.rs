@@ -23,7 +23,7 @@ struct Annotation {
 }
 
 #[derive(Deserialize)]
-struct Row {
+struct VstarRecord {
     image: String,
     /// The question, then lines such as `(A) red`, then an instruction.
     text: String,
@@ -66,7 +66,7 @@ fn read_annotation(source: &Source, file: &Path) -> Result<Question> {
 fn read_lines(source: &Source, sink: Sink) -> Result<()> {
     let file = rows_file(&source.data, &[LINES_FILE]).context("found no folder of pictures with JSON files")?;
     let roots = PictureRoots::new(source, &file, &["."]);
-    let question = |number, row: Row| {
+    let question = |number, row: VstarRecord| {
         let (question, options) = split_options(&row.text);
         let label = row.label.trim_matches(['(', ')', ' ']).to_ascii_uppercase();
         let right = LETTERS

@@ -10,7 +10,7 @@ use super::{Sink, Source, rows};
 const QUESTION: &str = "Which caption describes the image?";
 
 #[derive(Deserialize)]
-struct Row {
+struct WinogroundRecord {
     image_0: String,
     image_1: String,
     caption_0: String,
@@ -22,7 +22,7 @@ struct Row {
 pub(super) fn read(source: &Source, sink: Sink) -> Result<()> {
     let file = rows_file(&source.data, &["data/examples.jsonl", "examples.jsonl"])?;
     let roots = PictureRoots::new(source, &file, &["."]);
-    let questions = |number, row: Row| {
+    let questions = |number, row: WinogroundRecord| {
         let captions = [filled(&row.caption_0, "caption_0")?, filled(&row.caption_1, "caption_1")?].map(String::from);
         let question = |(side, image): (usize, &String)| {
             let name = format!("row {number}, image {side}");

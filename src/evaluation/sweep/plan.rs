@@ -36,7 +36,7 @@ pub struct Axes {
     /// LoRAs for the flow, each tried alone; `none` is the model without one
     #[arg(long, value_delimiter = ',', value_name = "FILE[:STRENGTH]")]
     pub lora: Vec<String>,
-    /// Likewise for the controller
+    /// LoRAs for the controller, each tried alone; `none` is the model without one
     #[arg(long, value_delimiter = ',', value_name = "FILE[:STRENGTH]")]
     pub controller_lora: Vec<String>,
     /// When each band opens

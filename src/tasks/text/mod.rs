@@ -31,6 +31,14 @@ impl Level {
         Self::parse_with_prose(text).map(|(levels, _)| levels)
     }
 
+    /// The level in a text that has exactly one.
+    pub fn parse_one(text: &str) -> Result<Self> {
+        match <[Self; 1]>::try_from(Self::parse_all(text)?) {
+            Ok([level]) => Ok(level),
+            Err(levels) => anyhow::bail!("it holds {} levels, and one is needed", levels.len()),
+        }
+    }
+
     /// Also the lines around the levels, such as a title or an instruction.
     pub fn parse_with_prose(text: &str) -> Result<(Vec<Self>, String)> {
         let Parsed { levels, prose } = parse(text)?;

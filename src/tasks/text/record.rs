@@ -14,7 +14,7 @@ struct Record {
 #[derive(Deserialize)]
 struct Meta {
     level: Option<usize>,
-    layout: Option<Vec<Row>>,
+    layout: Option<Vec<LayoutRow>>,
     start_pos: Option<Start>,
     printer_pos: Option<[usize; 2]>,
     #[serde(default)]
@@ -23,7 +23,7 @@ struct Meta {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a row of `layout` is not a string or a list of letters")]
-enum Row {
+enum LayoutRow {
     Letters(Vec<char>),
     Text(String),
 }
@@ -47,11 +47,11 @@ pub(super) fn parse(line: &Line) -> Result<Level> {
     }
 }
 
-fn lake(layout: &[Row], meta: &Meta, line: &Line) -> Result<Level> {
+fn lake(layout: &[LayoutRow], meta: &Meta, line: &Line) -> Result<Level> {
     ensure!(!layout.is_empty(), "{line}: `layout` has no rows");
-    let text = |row: &Row| match row {
-        Row::Letters(letters) => letters.iter().collect(),
-        Row::Text(text) => text.clone(),
+    let text = |row: &LayoutRow| match row {
+        LayoutRow::Letters(letters) => letters.iter().collect(),
+        LayoutRow::Text(text) => text.clone(),
     };
     let texts: Vec<String> = layout.iter().map(text).collect();
     let level = letters::parse(&texts.iter().map(|text| Line { text, ..*line }).collect::<Vec<_>>())?;

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use specflow::backend::ops::{
-    Attention, HeadCodes, Heads, JointSequence, PAGE_TOKENS, PagedAttention, PagedSequence, Span,
+    Attention, Fp8Qk, Heads, JointSequence, PAGE_TOKENS, PagedAttention, PagedSequence, Span,
 };
 use specflow::backend::{Device, Tensor, fp8};
 
@@ -52,7 +52,7 @@ impl Operands {
 pub fn joint(op: &Attention) -> Result<()> {
     let keys_and_values = op.qkv.slice_cols(op.heads.query_width()..op.heads.width());
     let mut operands = Operands::read(op.heads, [&op.qkv, &keys_and_values, &op.output])?;
-    if let Some(HeadCodes { codes, scales }) = &op.codes {
+    if let Some(Fp8Qk { codes, scales }) = &op.codes {
         let (codes, width) = (Grid::read(codes)?, op.heads.query_width());
         for row in 0..op.qkv.rows() {
             for (part, grid) in [&mut operands.queries, &mut operands.keys_and_values].into_iter().enumerate() {

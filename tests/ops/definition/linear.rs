@@ -51,15 +51,15 @@ fn dequantise(bytes: &[f64], width: usize) -> Vec<f64> {
 }
 
 pub fn linear(op: &Linear, weights: &[PlainWeight]) -> Result<()> {
-    for (product, weight) in op.products.iter().zip(weights) {
+    for (gemm, weight) in op.gemms.iter().zip(weights) {
         let weight: Vec<Vec<f64>> = weight.rows().map(|row| row.iter().map(|value| value.to_f64()).collect()).collect();
-        let (scale, bias) = (Grid::read_optional(&product.weight.scale)?, Grid::read_optional(&product.weight.bias)?);
-        let gates = product.gate.as_ref().map(read_lookup).transpose()?;
-        let (input, mut output) = (Grid::read(&product.input)?, Grid::read(&product.output)?);
-        for row in 0..product.output.rows() {
+        let (scale, bias) = (Grid::read_optional(&gemm.weight.scale)?, Grid::read_optional(&gemm.weight.bias)?);
+        let gates = gemm.gate.as_ref().map(read_lookup).transpose()?;
+        let (input, mut output) = (Grid::read(&gemm.input)?, Grid::read(&gemm.output)?);
+        for row in 0..gemm.output.rows() {
             let input = op.window.map_or_else(|| input.row(row), |window| neighbourhood(window, &input, row));
-            let is_quantised = product.input.dtype() == DType::E4m3;
-            let input = if is_quantised { dequantise(&input, product.weight.inputs) } else { input };
+            let is_quantised = gemm.input.dtype() == DType::E4m3;
+            let input = if is_quantised { dequantise(&input, gemm.weight.inputs) } else { input };
             let gate = gates.as_ref().map(|gates| gates(row));
             let affine = |col: usize| {
                 let scale = scale.as_ref().map_or(1.0, |scale| scale.at(0, col));

@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use rand_distr::{Distribution, StandardNormal};
 use rayon::prelude::*;
 
-use super::conditions::Commission;
+use super::conditions::Conditions;
 use super::encoder::TextEncoder;
 use super::sizing::Geometry;
 use super::{FlowSettings, Limits, Manifest, Model, NotFinite, Start};
@@ -26,9 +26,9 @@ struct Encoded {
     features: Lease,
 }
 
-/// What a canvas starts from.
+/// What a flow state starts from.
 #[derive(Clone)]
-pub(super) struct Sketch {
+pub(super) struct FlowInputs {
     pub settings: FlowSettings,
     pub spectral: Spectral,
     /// At their sizes as workspaces.
@@ -36,12 +36,12 @@ pub(super) struct Sketch {
     /// It takes the place of the first draws.
     pub forced_noise: VecDeque<Latent>,
     /// The hop that is next, until its steps are planned.
-    pub commission: Option<Commission>,
+    pub next_conditions: Option<Conditions>,
 }
 
 /// One picture being drawn, hop after hop.
-pub(super) struct Canvas {
-    pub sketch: Sketch,
+pub(super) struct FlowState {
+    pub inputs: FlowInputs,
     /// The picture being drawn, then its references.
     workspaces: Vec<Workspace>,
     /// The guide, then the null text.
@@ -53,10 +53,10 @@ pub(super) struct Canvas {
     random: ChaCha8Rng,
 }
 
-impl Canvas {
-    pub fn new(sketch: Sketch) -> Self {
-        let random = ChaCha8Rng::seed_from_u64(sketch.settings.seed);
-        Self { sketch, workspaces: Vec::new(), conditions: [None, None], steps: Vec::new(), band: 0, random }
+impl FlowState {
+    pub fn new(inputs: FlowInputs) -> Self {
+        let random = ChaCha8Rng::seed_from_u64(inputs.settings.seed);
+        Self { inputs, workspaces: Vec::new(), conditions: [None, None], steps: Vec::new(), band: 0, random }
     }
 
     pub fn is_drawn(&self) -> bool {
@@ -66,7 +66,7 @@ impl Canvas {
     /// There is none until its conditions are encoded.
     pub fn drawing(&self) -> Option<Drawing<'_>> {
         let [text, null_text] = self.conditions.each_ref().map(|encoded| Some(&encoded.as_ref()?.features));
-        let FlowSettings { guidance, rescale, whole_references, .. } = self.sketch.settings;
+        let FlowSettings { guidance, rescale, whole_references, .. } = self.inputs.settings;
         let ((workspace, references), steps) = (self.workspaces.split_first()?, &self.steps);
         Some(Drawing { workspace, references, whole_references, steps, text: text?, null_text, guidance, rescale })
     }
@@ -87,11 +87,11 @@ fn noise(size: [usize; 2], channels: usize, forced: Option<&Latent>, random: &mu
     Ok(noise)
 }
 
-/// A canvas as a latent and as a picture. An error is the canvas's own, not the device's.
-pub(super) type Drawn = Result<(Latent, RgbImage)>;
+/// A flow state as a latent and as a picture. An error is the flow state's own, not the device's.
+pub(super) type FlowOutput = Result<(Latent, RgbImage)>;
 
-/// A method that fails leaves its canvases fit for another try.
-pub(super) struct Painter {
+/// A method that fails leaves its flow states fit for another try.
+pub(super) struct FlowRunner {
     pub encoder: TextEncoder,
     pub sampler: Sampler,
     vae: Option<Vae>,
@@ -99,7 +99,7 @@ pub(super) struct Painter {
     pub geometry: Geometry,
 }
 
-impl Painter {
+impl FlowRunner {
     pub fn load(device: &Device, model: &Model, limits: Limits) -> Result<Self> {
         let Model { folder, manifest, .. } = model;
         let scheduler = manifest.scheduler.as_ref().map(|name| Scheduler::read(&folder.part(name)?)).transpose()?;
@@ -118,8 +118,8 @@ impl Painter {
         Ok(Self { encoder, sampler, vae, scheduler: scheduler.unwrap_or_default(), geometry })
     }
 
-    /// About the share of a pass that a sketch fills in its narrowest band.
-    pub fn pass_share(&self, Sketch { settings, pictures, .. }: &Sketch) -> f64 {
+    /// About the share of a pass that these inputs fill in its narrowest band.
+    pub fn pass_share(&self, FlowInputs { settings, pictures, .. }: &FlowInputs) -> f64 {
         let tokens = pictures.iter().map(|picture| self.geometry.tokens(picture.dimensions()));
         let from_noise = tokens.clone().next_back().filter(|_| self.geometry.start == Start::Noise);
         let rows = tokens.chain(from_noise).sum::<usize>() * (1 + usize::from(settings.null_text().is_some()));
@@ -134,23 +134,25 @@ impl Painter {
         self.sampler.release_buffers();
     }
 
-    /// Brings a canvas's pictures to the device. Returns the last one's latent, and the FLOPs.
-    pub fn upload(&mut self, canvas: &mut Canvas) -> Result<(Option<Latent>, f64)> {
+    /// Brings a flow state's pictures to the device. Returns the last one's latent, and the FLOPs.
+    pub fn upload(&mut self, flow_state: &mut FlowState) -> Result<(Option<Latent>, f64)> {
         let (mut workspaces, mut last, mut flops) = (Vec::new(), None, 0.0);
-        for picture in &canvas.sketch.pictures {
+        for picture in &flow_state.inputs.pictures {
             let pixels = Latent::from_pixels(picture);
             let (latent, cost) = self.vae.as_mut().map(|vae| vae.encode(&pixels)).transpose()?.unwrap_or((pixels, 0.0));
-            workspaces.push(self.sampler.workspaces.create(&latent, &canvas.sketch.spectral)?);
+            workspaces.push(self.sampler.workspaces.create(&latent, &flow_state.inputs.spectral)?);
             (last, flops) = (Some(latent), flops + cost);
         }
-        canvas.workspaces = workspaces;
+        flow_state.workspaces = workspaces;
         Ok((last, flops))
     }
 
-    /// Each canvas's result and its FLOPs.
-    pub fn read(&mut self, canvases: &[&Canvas]) -> Result<Vec<(Drawn, f64)>> {
-        let latents =
-            self.sampler.workspaces.read(&canvases.iter().map(|canvas| &canvas.workspaces[0]).collect::<Vec<_>>())?;
+    /// Each flow state's result and its FLOPs.
+    pub fn read(&mut self, flow_states: &[&FlowState]) -> Result<Vec<(FlowOutput, f64)>> {
+        let latents = self
+            .sampler
+            .workspaces
+            .read(&flow_states.iter().map(|flow_state| &flow_state.workspaces[0]).collect::<Vec<_>>())?;
         let checked = |picture: Option<RgbImage>, latent: Latent| {
             let picture = picture.filter(|_| latent.is_finite()).ok_or(NotFinite("the workspace"))?;
             Ok((latent, picture))
@@ -168,59 +170,61 @@ impl Painter {
         latents.into_iter().map(decode).collect()
     }
 
-    /// Encodes the commissions' conditions together, and plans their steps. Returns each canvas's FLOPs.
-    pub fn encode(&mut self, canvases: &mut [&mut Canvas]) -> Result<Vec<f64>> {
+    /// Encodes the flow states' conditions together, and plans their steps. Returns each flow state's FLOPs.
+    pub fn encode(&mut self, flow_states: &mut [&mut FlowState]) -> Result<Vec<f64>> {
         let mut pending = Vec::new();
-        for (index, canvas) in canvases.iter().enumerate() {
-            let conditions = canvas.sketch.commission.iter().flat_map(|commission| commission.conditions.clone());
+        for (index, flow_state) in flow_states.iter().enumerate() {
+            let conditions =
+                flow_state.inputs.next_conditions.iter().flat_map(|next_conditions| next_conditions.conditions.clone());
             pending.extend(conditions.enumerate().filter_map(|(slot, condition)| Some((index, slot, condition?))));
         }
         let prompts: Vec<_> = pending.iter().map(|(.., (_, prompt))| &**prompt).collect();
-        let (mut flops, mut places) = (vec![0.0; canvases.len()], pending.iter());
+        let (mut flops, mut places) = (vec![0.0; flow_states.len()], pending.iter());
         self.encoder.encode(&prompts, |features, cost| {
             let (index, slot, (text, _)) = places.next().context("the text encoder gave too many results")?;
-            canvases[*index].conditions[*slot] =
+            flow_states[*index].conditions[*slot] =
                 Some(Encoded { text: text.clone(), features: self.sampler.keep_text(features)? });
             flops[*index] += cost;
             Ok(())
         })?;
         // Noise is drawn while the device encodes.
-        canvases.iter_mut().try_for_each(|canvas| self.plan_steps(canvas))?;
+        flow_states.iter_mut().try_for_each(|flow_state| self.plan_steps(flow_state))?;
         Ok(flops)
     }
 
-    /// With a start from noise, the canvas's pictures become the references of a new one.
-    fn plan_steps(&mut self, canvas: &mut Canvas) -> Result<()> {
-        let Sketch { settings, spectral, forced_noise, commission, .. } = &mut canvas.sketch;
-        let Some(&Commission { detail, size, .. }) = commission.as_ref() else { return Ok(()) };
-        let size = size.unwrap_or(canvas.workspaces[0].size);
+    /// With a start from noise, the flow state's pictures become the references of a new one.
+    fn plan_steps(&mut self, flow_state: &mut FlowState) -> Result<()> {
+        let FlowInputs { settings, spectral, forced_noise, next_conditions, .. } = &mut flow_state.inputs;
+        let Some(&Conditions { detail, size, .. }) = next_conditions.as_ref() else { return Ok(()) };
+        let size = size.unwrap_or(flow_state.workspaces[0].size);
         let sigmas = match (settings.shift, self.geometry.start, settings.schedule) {
             (None, Start::Noise, Schedule::Dense) => {
                 self.scheduler.sigmas(settings.steps, size[0].div_ceil(2) * size[1].div_ceil(2))
             }
             _ => shifted_sigmas(settings.steps, settings.shift.unwrap_or(1.0)),
         };
-        canvas.steps = spectral.steps(&sigmas, detail);
+        flow_state.steps = spectral.steps(&sigmas, detail);
         if self.geometry.start == Start::Noise {
-            let (bands, workspaces) = (spectral.start_from_noise(&mut canvas.steps), &mut self.sampler.workspaces);
-            let (channels, mut random) = (workspaces.channels(), canvas.random.clone());
+            let (bands, workspaces) = (spectral.start_from_noise(&mut flow_state.steps), &mut self.sampler.workspaces);
+            let (channels, mut random) = (workspaces.channels(), flow_state.random.clone());
             let draw = |size| noise(size, channels, forced_noise.front(), &mut random);
-            canvas.workspaces.insert(0, workspaces.create_noise(size, spectral, &bands, draw)?);
-            canvas.random = random;
+            flow_state.workspaces.insert(0, workspaces.create_noise(size, spectral, &bands, draw)?);
+            flow_state.random = random;
             forced_noise.pop_front();
         }
-        *commission = None;
+        *next_conditions = None;
         Ok(())
     }
 
-    /// Queues the next step of as many canvases as share a pass, and returns the FLOPs of each of those.
-    pub fn step(&mut self, canvases: &mut [&mut Canvas]) -> Result<Vec<f64>> {
-        let drawings = canvases.iter().map(|canvas| canvas.drawing());
-        let flops = self.sampler.step(&drawings.collect::<Option<Vec<_>>>().context("a canvas was not prepared")?)?;
-        for canvas in &mut canvases[..flops.len()] {
-            canvas.band = canvas.steps.remove(0).side;
-            if canvas.steps.is_empty() {
-                canvas.workspaces.truncate(1);
+    /// Queues the next step of as many flow states as share a pass, and returns the FLOPs of each of those.
+    pub fn step(&mut self, flow_states: &mut [&mut FlowState]) -> Result<Vec<f64>> {
+        let drawings = flow_states.iter().map(|flow_state| flow_state.drawing());
+        let flops =
+            self.sampler.step(&drawings.collect::<Option<Vec<_>>>().context("a flow state was not prepared")?)?;
+        for flow_state in &mut flow_states[..flops.len()] {
+            flow_state.band = flow_state.steps.remove(0).side;
+            if flow_state.steps.is_empty() {
+                flow_state.workspaces.truncate(1);
             }
         }
         Ok(flops)

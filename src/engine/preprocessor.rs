@@ -7,46 +7,51 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::chat::Chat;
-use super::conditions::Brief;
-use super::draft::{Assignment, Style};
+use super::conditions::ConditionInputs;
+use super::decode_state::{DecodeInputs, SamplingParams};
 use super::episode::Episode;
-use super::painter::Sketch;
+use super::flow_runner::FlowInputs;
 use super::sizing::{Geometry, resized};
-use super::{Conditioner, Content, Edit, Mode, Request, Sampling, Start, StopFilter, Turn, Work};
+use super::{
+    Conditioner, Content, EditRequest, EpisodeRequest, GenerateRequest, Mode, Sampling, Start, StopFilter, Work,
+};
 use crate::flow::Detail;
 use crate::models::chat_template::Part;
 
 /// Of the result and all references together. It bounds the activations of a step, which is never split.
 const MAX_EDIT_TOKENS: usize = 3 << 14;
 
+/// A width and a height, in pixels.
+type Size = (u32, u32);
+
 pub(super) const NO_CONTROLLER: &str = "this model has no controller";
 pub(super) const NO_FLOW: &str = "this model cannot draw: it is only a language model";
 
-/// Work that is ready for its first pass. An edit is a sketch alone, and a reply a text alone.
+/// Work that is ready for its first pass. An edit has only flow inputs, and a generation only a text.
 #[derive(Clone, Default)]
 pub(super) struct Prepared {
     pub episode: Option<Episode>,
-    pub text: Option<(Style, Assignment)>,
-    pub sketch: Option<Sketch>,
+    pub text: Option<(SamplingParams, DecodeInputs)>,
+    pub flow_inputs: Option<FlowInputs>,
     /// What preparing it took.
     pub seconds: f64,
 }
 
 impl Prepared {
-    /// Its sketch, if the flow will run for it.
-    pub fn drawn(&self) -> Option<&Sketch> {
-        self.sketch.as_ref().filter(|_| self.episode.as_ref().is_none_or(Episode::draws))
+    /// Its flow inputs, if the flow will run for it.
+    pub fn drawn(&self) -> Option<&FlowInputs> {
+        self.flow_inputs.as_ref().filter(|_| self.episode.as_ref().is_none_or(Episode::draws))
     }
 }
 
 /// The parts of a model that live on the host.
 #[derive(Default)]
-pub(super) struct Intake {
+pub(super) struct Preprocessor {
     pub chat: Option<Arc<Chat>>,
     pub flow: Option<(Geometry, Arc<Conditioner>)>,
 }
 
-impl Intake {
+impl Preprocessor {
     pub fn chat(&self) -> Result<&Chat> {
         self.chat.as_deref().context(NO_CONTROLLER)
     }
@@ -65,48 +70,71 @@ impl Intake {
         let prepared = match work {
             Work::Episode(request) => self.episode(request),
             Work::Edit(edit) => self.edit(edit),
-            Work::Reply(turn) => self.reply(turn),
+            Work::Generate(turn) => self.generation(turn),
         }?;
         Ok(Prepared { seconds: began.elapsed().as_secs_f64(), ..prepared })
     }
 
-    fn episode(&self, mut request: Request) -> Result<Prepared> {
+    fn episode(&self, mut request: EpisodeRequest) -> Result<Prepared> {
         request.settings.check()?;
-        let (settings, &Request { watch, record, .. }) = (request.settings.clone(), &request);
+        let (settings, &EpisodeRequest { watch, record, .. }) = (request.settings.clone(), &request);
         let chat = (settings.mode != Mode::Image).then(|| self.chat()).transpose()?;
         let sampling = Sampling { temperature: settings.temperature, ..request.sampling.unwrap_or(self.sampling()) };
         let (geometry, conditioner) = self.flow()?;
         let size = geometry.workspace_size(&request.picture, &settings.flow)?;
-        let picture = resized(&mem::take(&mut request.picture).into(), size);
-        let mut sketch = Sketch {
+        let replacements = !request.forced_pictures.is_empty();
+        let is_redrawn = matches!(settings.mode, Mode::Specflow | Mode::Accumulate);
+        ensure!(is_redrawn || !replacements, "only an episode that draws between its thoughts has pictures to replace");
+        request.forced_pictures.values_mut().for_each(|picture| *picture = resized(picture, size));
+        let first = request.forced_pictures.remove(&0);
+        let picture = first.unwrap_or_else(|| resized(&mem::take(&mut request.picture).into(), size));
+        let mut flow_inputs = FlowInputs {
             spectral: settings.flow.check()?,
             settings: settings.flow,
             pictures: vec![picture.clone()],
             forced_noise: mem::take(&mut request.forced_noise).into(),
-            commission: None,
+            next_conditions: None,
         };
         let (mut episode, mut text) = (Episode::new(request, picture, geometry.view_area), None);
         if let Some(chat) = chat {
             sampling.check()?;
-            if let Some(null_text) = sketch.settings.null_text().filter(|_| settings.mode != Mode::Text) {
+            if let Some(null_text) = flow_inputs.settings.null_text().filter(|_| settings.mode != Mode::Text) {
                 conditioner.check_length(null_text).context("bad negative prompt")?;
             }
             episode.show_picture(chat)?;
-            let style = Style { sampling, seed: sketch.settings.seed, watch, record, stop: StopFilter::default() };
-            text = Some((style, episode.next_thought(chat)?));
+            let params = SamplingParams {
+                sampling,
+                seed: flow_inputs.settings.seed,
+                watch,
+                record,
+                stop: StopFilter::default(),
+            };
+            text = Some((params, episode.next_thought(chat)?));
         } else {
-            sketch.commission = Some(conditioner.commission(episode.brief(), &sketch.settings, [None; 2])?);
+            flow_inputs.next_conditions =
+                Some(conditioner.tokenise(episode.condition_inputs(), &flow_inputs.settings, [None; 2])?);
         }
-        Ok(Prepared { episode: Some(episode), text, sketch: Some(sketch), ..Prepared::default() })
+        Ok(Prepared { episode: Some(episode), text, flow_inputs: Some(flow_inputs), ..Prepared::default() })
     }
 
-    fn edit(&self, Edit { pictures, prompt, width, height, settings, noise }: Edit) -> Result<Prepared> {
-        let (geometry, conditioner) = self.flow()?;
-        Edit::check_picture_count(pictures.len())?;
-        let sizes =
-            pictures.iter().map(|picture| geometry.workspace_size(picture, &settings)).collect::<Result<Vec<_>>>()?;
+    /// The sizes of an edit's pictures as workspaces, and the size of its result.
+    fn edit_sizes(&self, edit: &EditRequest) -> Result<(Vec<Size>, Size)> {
+        let (EditRequest { pictures, width, height, settings, .. }, (geometry, _)) = (edit, self.flow()?);
+        EditRequest::check_picture_count(pictures.len())?;
+        let sizes: Vec<_> =
+            pictures.iter().map(|picture| geometry.workspace_size(picture, settings)).collect::<Result<_>>()?;
         let last = sizes[sizes.len() - 1];
-        let (width, height) = geometry.usable_size((width.unwrap_or(last.0), height.unwrap_or(last.1)))?;
+        Ok((sizes, geometry.usable_size((width.unwrap_or(last.0), height.unwrap_or(last.1)))?))
+    }
+
+    pub fn latent_size(&self, edit: &EditRequest) -> Result<[usize; 2]> {
+        let ((_, (width, height)), (geometry, _)) = (self.edit_sizes(edit)?, self.flow()?);
+        Ok([height, width].map(|pixels| pixels as usize / geometry.scale()))
+    }
+
+    fn edit(&self, edit: EditRequest) -> Result<Prepared> {
+        let ((sizes, (width, height)), size) = (self.edit_sizes(&edit)?, Some(self.latent_size(&edit)?));
+        let (EditRequest { pictures, prompt, settings, noise, .. }, (geometry, conditioner)) = (edit, self.flow()?);
         ensure!(
             sizes == [(width, height)] || geometry.start == Start::Noise,
             "this model redraws one picture in place, at its own size"
@@ -118,21 +146,20 @@ impl Intake {
         );
 
         let pictures: Vec<_> = pictures.into_iter().map(Arc::new).collect();
-        let size = Some([height, width].map(|pixels| pixels as usize / geometry.scale()));
-        let brief = Brief { text: prompt, pictures: &pictures, detail: Detail::High, size };
-        let sketch = Sketch {
+        let condition_inputs = ConditionInputs { text: prompt, pictures: &pictures, detail: Detail::High, size };
+        let flow_inputs = FlowInputs {
             spectral: settings.check()?,
-            commission: Some(conditioner.commission(brief, &settings, [None; 2])?),
+            next_conditions: Some(conditioner.tokenise(condition_inputs, &settings, [None; 2])?),
             pictures: pictures.iter().zip(sizes).map(|(picture, size)| resized(picture, size)).collect(),
             forced_noise: noise.into_iter().collect(),
             settings,
         };
-        Ok(Prepared { sketch: Some(sketch), ..Prepared::default() })
+        Ok(Prepared { flow_inputs: Some(flow_inputs), ..Prepared::default() })
     }
 
-    fn reply(
+    fn generation(
         &self,
-        Turn { mut messages, sampling, max_tokens, seed, choices, stop, watch, record }: Turn,
+        GenerateRequest { mut messages, sampling, max_tokens, seed, choices, stop, watch, record }: GenerateRequest,
     ) -> Result<Prepared> {
         let (chat, mut pictures, mut conversation) = (self.chat()?, Vec::new(), Vec::new());
         for (role, contents) in &mut messages {
@@ -150,8 +177,10 @@ impl Intake {
         let max_tokens = longest.unwrap_or(max_tokens).min(prompt.room(longest.unwrap_or(1), chat.max_model_len)?);
         sampling.check()?;
         ensure!(max_tokens > 0, "a reply needs at least one token");
-        let text =
-            (Style { sampling, seed, watch, record, stop }, Assignment { prompt: prompt.into(), max_tokens, allowed });
+        let text = (
+            SamplingParams { sampling, seed, watch, record, stop },
+            DecodeInputs { prompt: prompt.into(), max_tokens, allowed },
+        );
         Ok(Prepared { text: Some(text), ..Prepared::default() })
     }
 }

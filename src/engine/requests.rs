@@ -1,8 +1,9 @@
 //! What can be asked of the engine, and what comes back. All of it can cross threads.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use image::RgbImage;
 use serde::Serialize;
 
@@ -12,31 +13,91 @@ use crate::models::tokenizer::Role;
 
 const MAX_EDIT_PICTURES: usize = 8;
 
+/// What the engine can be asked, with the type of its answer.
+pub trait Request: Send + 'static {
+    type Output: Send + 'static;
+
+    fn into_work(self) -> Work;
+
+    /// Fails if the output is of another kind of request.
+    fn downcast(output: Output) -> Result<Self::Output>;
+}
+
+/// A request of any kind, for a caller that learns the kind only at run time.
 pub enum Work {
-    Episode(Request),
-    Edit(Edit),
-    Reply(Turn),
+    Episode(EpisodeRequest),
+    Edit(EditRequest),
+    Generate(GenerateRequest),
 }
 
+/// The output of a [`Work`].
 pub enum Output {
-    Episode(Outcome),
-    Edit(Edited),
-    Reply(Reply),
+    Episode(EpisodeOutput),
+    Edit(EditOutput),
+    Generate(GenerateOutput),
 }
 
-pub enum Event {
+impl Request for Work {
+    type Output = Output;
+
+    fn into_work(self) -> Work {
+        self
+    }
+
+    fn downcast(output: Output) -> Result<Output> {
+        Ok(output)
+    }
+}
+
+macro_rules! requests {
+    ($($kind:ident: $request:ty => $output:ty;)+) => {$(
+        impl Request for $request {
+            type Output = $output;
+
+            fn into_work(self) -> Work {
+                Work::$kind(self)
+            }
+
+            fn downcast(output: Output) -> Result<$output> {
+                let Output::$kind(output) = output else { bail!("the output is no {}", stringify!($output)) };
+                Ok(output)
+            }
+        }
+    )+};
+}
+
+requests! {
+    Episode: EpisodeRequest => EpisodeOutput;
+    Edit: EditRequest => EditOutput;
+    Generate: GenerateRequest => GenerateOutput;
+}
+
+pub enum Event<T = Output> {
     /// The work has left the queue.
     Started,
-    /// The device could not run it beside other work, so it waits to start again alone. Nothing is told twice.
-    Deferred,
+    /// The device could not run it beside other work, so it waits to start again alone. No event is sent twice.
+    Preempted,
     /// Only for work that asks to [`Watch`] its tokens.
-    Token(WrittenToken),
+    Token(GeneratedToken),
     /// An episode finished a thought.
     Thought(String),
     /// A flow step was queued.
     Step,
     /// The last event. Its error is this work's own, and other work goes on.
-    Finished(Result<Output>),
+    Finished(Result<T>),
+}
+
+impl Event {
+    pub(super) fn downcast<R: Request>(self) -> Event<R::Output> {
+        match self {
+            Self::Started => Event::Started,
+            Self::Preempted => Event::Preempted,
+            Self::Token(token) => Event::Token(token),
+            Self::Thought(thought) => Event::Thought(thought),
+            Self::Step => Event::Step,
+            Self::Finished(output) => Event::Finished(output.and_then(R::downcast)),
+        }
+    }
 }
 
 /// The error of work that was sound, and whose numbers were not. It names where they were found.
@@ -51,7 +112,7 @@ impl std::fmt::Display for NotFinite {
     }
 }
 
-/// What to tell of each token as it is written.
+/// What [`Event::Token`] has of each token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Watch {
     #[default]
@@ -62,7 +123,7 @@ pub enum Watch {
 }
 
 #[derive(Clone, Debug)]
-pub struct WrittenToken {
+pub struct GeneratedToken {
     /// What it adds to the text, which is nothing in the middle of a character or of what may be a stop sequence.
     pub piece: String,
     /// Under the model's own distribution: this token, then the likeliest ones.
@@ -90,7 +151,7 @@ pub struct Cost {
 }
 
 /// A SpecFlow episode.
-pub struct Request {
+pub struct EpisodeRequest {
     pub picture: RgbImage,
     pub query: String,
     pub settings: Settings,
@@ -101,15 +162,19 @@ pub struct Request {
     pub watch: Watch,
     /// Whether each hop keeps a [`Recording`].
     pub record: bool,
+    /// Whether each hop keeps a [`Recording`] without logits, which are slow to read from a GPU.
+    pub record_pictures: bool,
     /// Whether the workspace is read back after every Euler step, which is slow.
     pub record_steps: bool,
     /// Thoughts to feed the controller in place of its own, for comparing runs on the same thoughts.
     pub forced_thoughts: Vec<String>,
-    /// Likewise, noise for the first hops of a model that starts from it.
+    /// Pictures for these hops to start from, in place of what the flow has drawn.
+    pub forced_pictures: BTreeMap<usize, Arc<RgbImage>>,
+    /// Noise for the first hops of a model that starts from it, in place of the seed's.
     pub forced_noise: Vec<Latent>,
 }
 
-impl Request {
+impl EpisodeRequest {
     pub fn new(picture: RgbImage, query: impl Into<String>, settings: Settings) -> Self {
         let (choices, forced_thoughts, forced_noise) = Default::default();
         Self {
@@ -120,8 +185,10 @@ impl Request {
             choices,
             watch: Watch::Nothing,
             record: false,
+            record_pictures: false,
             record_steps: false,
             forced_thoughts,
+            forced_pictures: BTreeMap::new(),
             forced_noise,
         }
     }
@@ -176,7 +243,7 @@ pub struct StepRecording {
     pub picture: RgbImage,
 }
 
-pub struct Outcome {
+pub struct EpisodeOutput {
     pub hops: Vec<Hop>,
     /// Empty unless the request asked for them.
     pub steps: Vec<StepRecording>,
@@ -190,7 +257,7 @@ pub struct Outcome {
 }
 
 /// One edit with no controller: what the stock Qwen-Image-Edit pipeline does.
-pub struct Edit {
+pub struct EditRequest {
     pub pictures: Vec<RgbImage>,
     pub prompt: String,
     /// Each defaults to that of the last picture as the model takes it, and is cut to whole tokens.
@@ -201,14 +268,18 @@ pub struct Edit {
     pub noise: Option<Latent>,
 }
 
-impl Edit {
+impl EditRequest {
+    pub fn new(pictures: Vec<RgbImage>, prompt: impl Into<String>, settings: FlowSettings) -> Self {
+        Self { pictures, prompt: prompt.into(), width: None, height: None, settings, noise: None }
+    }
+
     pub fn check_picture_count(count: usize) -> Result<()> {
         ensure!((1..=MAX_EDIT_PICTURES).contains(&count), "an edit takes from 1 to {MAX_EDIT_PICTURES} pictures");
         Ok(())
     }
 }
 
-pub struct Edited {
+pub struct EditOutput {
     pub picture: RgbImage,
     pub latent: Latent,
     pub seconds: f64,
@@ -221,7 +292,7 @@ pub enum Content {
 }
 
 /// A conversation for the controller alone to reply to.
-pub struct Turn {
+pub struct GenerateRequest {
     pub messages: Vec<(Role, Vec<Content>)>,
     pub sampling: Sampling,
     /// It is cut to what the context has room for.
@@ -236,7 +307,7 @@ pub struct Turn {
     pub record: bool,
 }
 
-impl Turn {
+impl GenerateRequest {
     /// One user message, with the pictures before the text.
     pub fn new(pictures: Vec<RgbImage>, prompt: impl Into<String>, sampling: Sampling, max_tokens: usize) -> Self {
         let messages = vec![(
@@ -257,7 +328,7 @@ pub enum Ending {
 }
 
 #[derive(Serialize)]
-pub struct Reply {
+pub struct GenerateOutput {
     pub text: String,
     /// The closing token included, as transformers returns them.
     pub token_ids: Vec<u32>,

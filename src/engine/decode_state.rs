@@ -8,7 +8,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::chat::Chat;
 use super::sampling::log_probabilities;
-use super::{Ending, Logprob, Sampling, StopFilter, Watch, WrittenToken};
+use super::{Ending, GeneratedToken, Logprob, Sampling, StopFilter, Watch};
 use crate::kv::{Key, Sequence};
 use crate::models::decoder::Token;
 use crate::models::prompt::Prompt;
@@ -17,10 +17,10 @@ use crate::models::tokenizer::TextStream;
 /// Keeps a text's random numbers apart from the noise that the same seed draws.
 const TOKEN_STREAM: u64 = 1;
 
-/// The longest run of tokens that a guess is looked up by.
+/// The longest run of tokens that a draft is looked up by.
 const LOOKUP_TOKENS: usize = 3;
 
-/// Thoughts repeat their own words, so what followed the latest match of the context's end is a good guess.
+/// Prompt lookup. Thoughts repeat their own words, so what followed the latest match of the context's end is a good draft.
 fn lookup(context: &[Key], most: usize) -> Vec<Key> {
     let follower = |len: usize| {
         let end = &context[context.len().checked_sub(len)?..];
@@ -30,9 +30,9 @@ fn lookup(context: &[Key], most: usize) -> Vec<Key> {
     context[start..].iter().copied().take_while(|key| key.text().is_some()).take(most).collect()
 }
 
-/// How tokens are chosen, and what is kept and told beside them.
+/// How tokens are chosen, and what is kept and streamed beside them.
 #[derive(Clone)]
-pub(super) struct Style {
+pub(super) struct SamplingParams {
     pub sampling: Sampling,
     pub seed: u64,
     pub watch: Watch,
@@ -40,9 +40,9 @@ pub(super) struct Style {
     pub stop: StopFilter,
 }
 
-/// One text to write.
+/// The prompt and the limits of one text.
 #[derive(Clone)]
-pub(super) struct Assignment {
+pub(super) struct DecodeInputs {
     pub prompt: Arc<Prompt>,
     /// At least one.
     pub max_tokens: usize,
@@ -51,84 +51,82 @@ pub(super) struct Assignment {
 }
 
 /// Its cache and its random numbers outlive one text, and serve the next.
-pub(super) struct Draft {
+pub(super) struct DecodeState {
     pub sequence: Sequence,
     pub text: Text,
 }
 
-impl Draft {
-    pub fn new(sequence: Sequence, style: Style, assignment: Assignment) -> Self {
-        let mut random = ChaCha8Rng::seed_from_u64(style.seed);
+impl DecodeState {
+    pub fn new(sequence: Sequence, params: SamplingParams, inputs: DecodeInputs) -> Self {
+        let mut random = ChaCha8Rng::seed_from_u64(params.seed);
         random.set_stream(TOKEN_STREAM);
-        let ((tokens, logits, written), stop) = (Default::default(), style.stop.clone());
-        let text = Text { assignment, tokens, ending: None, logits, written, style, random, stream: None, stop };
+        let ((tokens, logits, written), stop) = (Default::default(), params.stop.clone());
+        let text = Text { inputs, tokens, ending: None, logits, written, params, random, stream: None, stop };
         Self { sequence, text }
     }
 
-    pub fn begin(&mut self, assignment: Assignment) {
+    pub fn begin(&mut self, inputs: DecodeInputs) {
         let text = &mut self.text;
-        (text.assignment, text.ending, text.stream) = (assignment, None, None);
+        (text.inputs, text.ending, text.stream) = (inputs, None, None);
         text.tokens.clear();
     }
 
     /// Holds pages for the whole text, so that it is never stopped halfway: tokens that were decoded once would not
     /// come out bit for bit the same from a prefill.
     pub fn reserve(&mut self) -> bool {
-        let Assignment { prompt, max_tokens, .. } = &self.text.assignment;
+        let DecodeInputs { prompt, max_tokens, .. } = &self.text.inputs;
         self.sequence.reuse_for(&prompt.keys);
         self.sequence.reserve(prompt.keys.len() + max_tokens)
     }
 
-    /// Adds the last token to the sequence, and up to `most_guesses` that may follow it.
-    pub fn next_inputs(&mut self, most_guesses: usize) -> Vec<Token> {
-        let Text { assignment, tokens, .. } = &self.text;
+    /// Adds the last token to the sequence, and up to `most_draft_tokens` that may follow it.
+    pub fn next_inputs(&mut self, most_draft_tokens: usize) -> Vec<Token> {
+        let Text { inputs, tokens, .. } = &self.text;
         let (index, start) = (tokens.len() - 1, self.sequence.keys().len());
         self.sequence.extend(&[Key::Text(tokens[index])]);
-        let guesses = lookup(self.sequence.keys(), most_guesses.min(assignment.max_tokens - tokens.len() - 1));
-        self.sequence.extend(&guesses);
+        let draft_tokens = lookup(self.sequence.keys(), most_draft_tokens.min(inputs.max_tokens - tokens.len() - 1));
+        self.sequence.extend(&draft_tokens);
         let ids = self.sequence.keys()[start..].iter().filter_map(|key| key.text());
-        ids.zip(assignment.prompt.next_position + index as i32..)
-            .map(|(id, position)| Token::text(id, position))
-            .collect()
+        ids.zip(inputs.prompt.next_position + index as i32..).map(|(id, position)| Token::text(id, position)).collect()
     }
 }
 
-/// All of a draft but its cache, so that other threads can choose its tokens.
+/// A decode state without its KV cache, so that other threads can sample its tokens.
 pub(super) struct Text {
-    pub assignment: Assignment,
+    pub inputs: DecodeInputs,
     /// The closing token included.
     pub tokens: Vec<u32>,
     /// It is an error if the logits had a NaN.
     pub ending: Option<Result<Ending>>,
     pub logits: Vec<f32>,
-    /// Those that have not been passed on yet.
-    pub written: Vec<WrittenToken>,
-    style: Style,
+    /// The tokens that have not been sent as events yet.
+    pub written: Vec<GeneratedToken>,
+    params: SamplingParams,
     random: ChaCha8Rng,
     stream: Option<TextStream>,
-    /// The style's, as far as the stream has come.
+    /// The stop sequences, and how much of one the text ends in.
     stop: StopFilter,
 }
 
 impl Text {
     pub fn prompt_tokens(&self) -> usize {
-        self.assignment.prompt.keys.len()
+        self.inputs.prompt.keys.len()
     }
 
     /// Up to the first stop sequence.
     pub fn whole(&self, chat: &Chat) -> Result<String> {
-        Ok(self.style.stop.clone().finish(&chat.text(&self.tokens)?))
+        Ok(self.params.stop.clone().finish(&chat.text(&self.tokens)?))
     }
 
     /// Whether the device's argmax is not enough.
     pub fn needs_logits(&self) -> bool {
-        let Style { sampling, watch, record, .. } = self.style;
-        record || matches!(watch, Watch::Logprobs(_)) || self.assignment.allowed.len() > 1 || !sampling.is_argmax()
+        let SamplingParams { sampling, watch, record, .. } = self.params;
+        record || matches!(watch, Watch::Logprobs(_)) || self.inputs.allowed.len() > 1 || !sampling.is_argmax()
     }
 
     /// `logits` may be empty unless they are needed.
     pub fn take_token(&mut self, greedy: u32, logits: &[f32], chat: &Chat) -> Result<()> {
-        let (Assignment { prompt, max_tokens, allowed }, tokenizer) = (&self.assignment, &chat.prompter.tokenizer);
+        let (DecodeInputs { prompt, max_tokens, allowed }, tokenizer) = (&self.inputs, &chat.prompter.tokenizer);
         let next = |tokens: &Vec<u32>| tokens.strip_prefix(&self.tokens[..])?.first().copied();
         let allowed: Vec<u32> = allowed.iter().filter_map(next).collect();
         let id = match allowed[..] {
@@ -136,7 +134,7 @@ impl Text {
             _ if logits.is_empty() => greedy,
             _ => {
                 let context = prompt.keys.iter().filter_map(|key| key.text()).chain(self.tokens.iter().copied());
-                self.style.sampling.draw(logits, &allowed, context, &mut self.random)
+                self.params.sampling.draw(logits, &allowed, context, &mut self.random)
             }
         };
         self.tokens.push(id);
@@ -146,25 +144,25 @@ impl Text {
         } else {
             (self.tokens.len() == *max_tokens).then_some(Ok(Ending::Length))
         };
-        if self.style.record {
+        if self.params.record {
             self.logits.extend(logits);
         }
-        if stops || (self.style.watch == Watch::Nothing && !self.stop.can_stop()) {
+        if stops || (self.params.watch == Watch::Nothing && !self.stop.can_stop()) {
             return Ok(());
         }
         let piece = self.stop.push(&self.stream.get_or_insert_with(|| tokenizer.stream()).push(id)?);
         if self.stop.has_stopped {
             self.ending = Some(Ok(Ending::Stop));
         }
-        if self.style.watch != Watch::Nothing {
-            let likeliest = if let Watch::Logprobs(count) = self.style.watch {
+        if self.params.watch != Watch::Nothing {
+            let likeliest = if let Watch::Logprobs(count) = self.params.watch {
                 log_probabilities(logits, id, count)
             } else {
                 Vec::new()
             };
             let spell = |(id, logprob)| Ok(Logprob { token: tokenizer.spell(id)?, logprob });
             let logprobs = likeliest.into_iter().map(spell).collect::<Result<_>>()?;
-            self.written.push(WrittenToken { piece, logprobs });
+            self.written.push(GeneratedToken { piece, logprobs });
         }
         Ok(())
     }
