@@ -30,6 +30,19 @@ from .weights import UNIT
 # The guided output of the network for a picture at a noise level. It points from the result towards the start.
 Velocity = Callable[[torch.Tensor, float], torch.Tensor]
 
+# The fields of specflow.json that would change a result, with the values at which they do not.
+NOT_IMPLEMENTED: dict[str, Any] = {
+    "mode": "specflow",
+    "shift": None,
+    "temperature": 0,
+    "loras": [],
+    "controller_loras": [],
+    "resize": True,
+    "picture_labels": True,
+    "workspace_area": None,
+    "view_area": None,
+}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -44,7 +57,8 @@ class Settings:
     max_hops: int = 200
     max_thought_tokens: int = 256
     # The rows of the template's system turn, which the transformer does not see.
-    dropped_tokens: int = 0
+    condition_skip: int = 0
+    negative_prompt: str = ""
     # With an area, the text encoder also sees the view.
     encoder_area: int | None = None
     rescale: bool = False
@@ -87,9 +101,11 @@ class Model:
     def load(cls, runtime: Runtime, folder: Path) -> Self:
         """Reads a specflow.json whose parts are folders, each language model with its own tokenizer."""
         manifest = read_json(folder / "specflow.json")
-        settings = Settings(
-            **{field.name: manifest[field.name] for field in fields(Settings) if field.name in manifest}
-        )
+        if lacking := [name for name, plain in NOT_IMPLEMENTED.items() if manifest.get(name, plain) != plain]:
+            raise ValueError(f"the reference does not implement {', '.join(lacking)} of {folder / 'specflow.json'}")
+        given = {field.name: manifest[field.name] for field in fields(Settings) if field.name in manifest}
+        picture = manifest.get("picture_template", "").replace("{number}", "1")
+        settings = Settings(**given | {"condition_template": given["condition_template"].replace("{pictures}", picture)})
         transformer = folder / manifest["transformer"]
         return cls(
             settings,
@@ -131,12 +147,12 @@ class Model:
         area = self.settings.encoder_area
         prompt = self.settings.condition_template.replace("{guide}", text)
         features = self.text_encoder.features(prompt, [resize_to_area(view, area)] if area else [])
-        return features[self.settings.dropped_tokens :]
+        return features[self.settings.condition_skip :]
 
     def velocity(self, condition: str, view: Image.Image, references: Sequence[torch.Tensor]) -> Velocity:
         guidance = self.settings.guidance
         guide_text = self.encode_condition(condition, view)
-        null_text = self.encode_condition("", view) if guidance != 1 else None
+        null_text = self.encode_condition(self.settings.negative_prompt, view) if guidance != 1 else None
 
         def guided(picture: torch.Tensor, sigma: float) -> torch.Tensor:
             pictures = [picture, *references]

@@ -34,7 +34,7 @@ class Episode:
                 schedule="dense",
                 steps=3,
                 condition_template=pipeline.prompt_template_encode.format(user_turn),
-                dropped_tokens=pipeline.prompt_template_encode_start_idx,
+                condition_skip=pipeline.prompt_template_encode_start_idx,
                 encoder_area=self.encoder_area,
                 rescale=True,
             )
