@@ -104,7 +104,10 @@ impl Episode<'_> {
             let earlier = self.level.expert_hops().take(index).enumerate();
             row.earlier = earlier.map(|(index, hop)| store(index, &hop.before.draw())).collect::<Result<_>>()?;
         }
-        let hop = if sample == Sample::Flow { hop.for_the_flow(dice) } else { hop };
+        if sample != Sample::Flow {
+            return Ok(Row { thought: Some(experts), ..row });
+        }
+        let hop = hop.for_the_flow(dice);
         let after = hop.after().map(|board| store(index + 1, &board.draw())).transpose()?;
         // No controller is to learn a detour.
         let thought = Some(self.thought(&hop)).filter(|thought| *thought == experts);

@@ -102,7 +102,7 @@ fn levels_that_cannot_be_had_are_refused() {
         ("--task room --size 2", "size"),
         ("--task maze --size 2y3", "2x20"),
         ("--task maze --unsolvable 2", "share"),
-        ("--task maze --size 3 --question --prompt Why?", "no questions"),
+        ("--task maze --size 3 --question --prompt Why?", "only a plan can be judged"),
         ("--task maze --count 0", "--count"),
     ] {
         sandbox.run(&format!("eval {arguments}")).assert_refused(&[cause]);

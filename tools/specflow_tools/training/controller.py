@@ -11,7 +11,6 @@ from PIL import Image
 from ..files import read_json
 from ..pictures import to_floats, to_picture
 from . import InputError
-from .changes import ChangeHead, changed_pixels
 from .framing import Framing
 from .loop import Measures, Task
 from .model_folder import Export, Manifest
@@ -39,7 +38,6 @@ class ControllerBatch(NamedTuple):
     positions: torch.Tensor
     targets: torch.Tensor
     redraws: list[Redraw]
-    changed: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,6 @@ class PrepareController:
     # Behind a VAE, wear would need it in every worker. There the controller sees clean pictures.
     wear: Wear | None
     redraws: PrepareRedraws | None
-    needs_changes: bool
     accumulates: bool
 
     def __call__(self, rows: Sequence[Row], _dice: Random | None) -> ControllerBatch:
@@ -68,8 +65,7 @@ class PrepareController:
             for index, token in enumerate(thought)
         ]
         places, positions, targets = torch.tensor(tokens).T
-        changed = changed_pixels(self.framing, rows) if self.needs_changes else None
-        return ControllerBatch(inputs, places, positions, targets, self.redraws(rows) if self.redraws else [], changed)
+        return ControllerBatch(inputs, places, positions, targets, self.redraws(rows) if self.redraws else [])
 
     def prompt(self, row: Row) -> list[int]:
         is_reworded = self.wordings and torch.rand(()) < REWORDED_SHARE
@@ -109,8 +105,8 @@ class ControllerTask(Task):
         self.run, self.options, model = run, options, run.model
         if options.new_tokens and options.is_lora:
             raise InputError("a LoRA cannot learn new tokens: give --weights all")
-        if (accumulates := options.mode == "accumulate") and (options.drawn or options.change_loss):
-            raise InputError("--drawn and --change-loss need one picture in a row, and --mode accumulate has many")
+        if (accumulates := options.mode == "accumulate") and options.drawn:
+            raise InputError("--drawn needs one picture in a row, and --mode accumulate has many")
         self.prompter = Prompter(model.part("controller"), model.processor("controller"), options.new_tokens)
         lines = numbered_lines(options.queries.read_bytes(), str(options.queries)) if options.queries else []
         if options.queries and not lines:
@@ -121,10 +117,9 @@ class ControllerTask(Task):
         )
         self.controller = Trainable(run, "controller", options.weights)
         self.redrawer = Redrawer(run, options) if options.drawn else None
-        self.change_head = ChangeHead(self.controller.network.base_model.visual) if options.change_loss else None
         redraws = self.redrawer.prepare if self.redrawer else None
         self.prepare = PrepareController(
-            run.framing, self.prompter, stop_token(run), wordings, wear, redraws, options.change_loss > 0, accumulates
+            run.framing, self.prompter, stop_token(run), wordings, wear, redraws, accumulates
         )
 
     def with_drawings(self, batch: ControllerBatch, drawings: dict[int, Image.Image]) -> ControllerBatch:
@@ -151,9 +146,6 @@ class ControllerTask(Task):
         loss = (losses / batch.rows.bincount()[batch.rows]).sum() / count
         mistakes = batch.rows.bincount((logits.argmax(-1) != batch.targets).float())
         measures = {"loss": loss, "right_thoughts": (mistakes == 0).float().mean()}
-        if self.change_head:
-            measures["change_loss"] = self.change_head(batch.changed, batch.inputs["image_grid_thw"][0])
-            measures["loss"] = loss + self.options.change_loss * measures["change_loss"]
         if self.redrawer:
             tried = sum(len(redraw.rows) for redraw in batch.redraws)
             measures["right_drawings"] = loss.new_tensor(len(drawings) / count)

@@ -1,7 +1,6 @@
 """Batches of rows. The seed, the step and the process decide each one, so a resumed run gets the same."""
 
 import hashlib
-import math
 import os
 import subprocess
 from collections import defaultdict
@@ -47,7 +46,7 @@ class FileData:
         # A batch's pictures have one size.
         self.groups: dict[tuple[int, int], list[Row]] = defaultdict(list)
         sides = set()
-        others: list[Role] = ["first", "previous", "after"]
+        others: list[Role] = ["first", "after" if part == "flow" else "previous"]
         for row in rows:
             size = row.size("before")
             fitted = framing.workspace_size(size, row)
@@ -101,8 +100,7 @@ class GeneratedData:
         options = self.options
         sample = "accumulate" if options.mode == "accumulate" and self.part == "controller" else self.part
         flags = {"task": ",".join(options.task), "size": size, "count": count, "seed": seed, "sample": sample}
-        is_small = math.prod(rows_and_columns(size)) <= (options.unsolvable_cells or math.inf)
-        flags |= {"style": options.style, "unsolvable": options.unsolvable * is_small}
+        flags |= {"style": options.style, "unsolvable": options.unsolvable}
         command = [options.binary, "dataset", *(f"--{name}={value}" for name, value in flags.items())]
         command += ["--varied"] * options.varied + [f"--exclude={path}" for path in options.exclude]
         try:

@@ -46,8 +46,6 @@ class Options:
     """Also mazes with branches and loops, and lakes with few or many holes."""
     unsolvable: Share = 0.0
     """The share of generated mazes and lakes that have no solution."""
-    unsolvable_cells: PositiveInt | None = None
-    """Levels with more cells than this always have one."""
     style: Literal["hops", "detail", "whole"] = "hops"
     """How the expert thinks; see `specflow dataset --help`."""
     exclude: tuple[Path, ...] = ()
@@ -149,8 +147,6 @@ class Controller(Supervised):
     """Texts to make single tokens, in the embedding's spare rows. Not for a LoRA."""
     drawn: Share = 0.0
     """The share of rows whose picture the model's own flow draws, from the row's `previous` one."""
-    change_loss: NonNegativeFloat = 0.0
-    """The weight of a second loss, in which the vision tower predicts where `after` differs from `before`."""
 
 
 @dataclass(frozen=True, kw_only=True)

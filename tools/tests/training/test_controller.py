@@ -76,12 +76,18 @@ def test_nano_already_thinks_what_the_expert_thinks(tmp_path):
     assert train(line, "nano", tmp_path / "out")[0]["probe_right_thoughts"] == 1
 
 
-def test_the_flow_draws_the_controllers_pictures_and_the_tower_learns_what_will_change(tmp_path):
-    line = "controller --weights all --steps 6 --size 5 --batch-size 8 --style detail --learning-rate 1e-3"
-    first, last = train(f"{line} --drawn 1 --change-loss 1", "nano", tmp_path / "out")
-    assert last["right_drawings"] > 2 * last["wrong_drawings"]
-    assert last["probe_change_loss"] < 0.95 * first["probe_change_loss"]
-    assert specflow("solve", GOLDEN / "lake4.txt", "--model", tmp_path / "out", "--json")["hops"] > 0
+def test_the_flow_draws_the_controllers_pictures(tmp_path):
+    line = "controller --weights all --steps 1 --size 5 --batch-size 8 --style detail --drawn 1"
+    task = trainer(line, "nano", tmp_path / "out", trained=False)
+    rows = task.run.data.batch(0, 0, 1)
+    batch = task.prepare(rows, None)
+    drawings = task.redrawer(batch.redraws)
+    assert len(drawings) > sum(bool(row.trace) for row in rows) / 2
+    pixels = [
+        each.inputs["pixel_values"].unflatten(0, (8, -1)) for each in (batch, task.with_drawings(batch, drawings))
+    ]
+    assert [row for row in range(8) if not torch.equal(pixels[0][row], pixels[1][row])] == sorted(drawings)
+    assert task(batch)["right_thoughts"] > 0.7
 
 
 def test_a_controller_that_accumulates_is_given_the_engines_prompt(tmp_path):

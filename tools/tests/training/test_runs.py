@@ -21,7 +21,7 @@ from specflow_tools.training.muon import Muon32
 
 FLOW = "flow --weights scratch --size 3 2x4 --steps 6 --flow-steps 2 --optimiser muon --log-every 1 --save-every 2"
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
-LATER_OPTIONS = {"compile", "max_band_tokens", "mode", "unsolvable_cells"}
+LATER_OPTIONS = {"compile", "max_band_tokens", "mode"}
 
 
 @pytest.fixture(scope="module")
