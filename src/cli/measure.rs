@@ -1,18 +1,19 @@
-//! `specflow bench` and `specflow profile`.
+//! `specflow bench`, `specflow profile` and `specflow tune`.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use specflow::backend::instruments;
+use specflow::backend::{TunedShape, instruments};
 use specflow::engine::{Engine, FlowSettings, Model};
 use specflow::flow::Schedule;
 use specflow::measure::{Benchmark, Ceilings, Profile, Target, Workload, roofline_svg, write_trace};
 use specflow::solver::{FlowOverrides, prepare_folder};
+use specflow::staging;
 use specflow::weights::Folder;
 
 use super::model::{DeviceArguments, ModelArguments};
-use super::{print, print_json};
+use super::{Overwrite, print, print_json};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Shape {
@@ -132,6 +133,8 @@ pub struct ProfileArguments {
     /// Write trace.json and roofline.svg into this folder
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    overwrite: Overwrite,
     /// The rows of the table
     #[arg(long, default_value_t = 30)]
     top: usize,
@@ -140,7 +143,9 @@ pub struct ProfileArguments {
 }
 
 pub fn profile(arguments: &ProfileArguments) -> Result<()> {
-    let ProfileArguments { target, out, top, subject } = arguments;
+    let ProfileArguments { target, out, overwrite, top, subject } = arguments;
+    let files = out.as_ref().map(|out| ["trace.json", "roofline.svg"].map(|name| out.join(name)));
+    overwrite.check(files.iter().flatten().find(|file| file.exists()).cloned())?;
     out.as_deref().map(prepare_folder).transpose()?;
     let (model, flow) = subject.open(*target)?;
     let ((model, limits), device) = (subject.workload.prepare(*target, model), subject.device.choose().open()?);
@@ -149,9 +154,11 @@ pub fn profile(arguments: &ProfileArguments) -> Result<()> {
     subject.workload.run(*target, &mut engine, &flow, instruments::start_recording)?;
     let records = instruments::stop_recording();
     let profile = Profile::new(&records, device.name(), model.quantization, Ceilings::measure(engine.device())?);
-    if let Some(out) = out {
-        write_trace(File::create(out.join("trace.json"))?, &records)?;
-        fs::write(out.join("roofline.svg"), roofline_svg(&profile)?)?;
+    if let Some([trace, roofline]) = &files {
+        let staged = staging::stage(trace)?;
+        write_trace(staged.as_file(), &records)?;
+        staging::publish(staged, trace)?;
+        staging::write(roofline, roofline_svg(&profile)?.as_bytes())?;
     }
     if subject.json {
         return print_json(&profile);
@@ -179,4 +186,36 @@ pub fn profile(arguments: &ProfileArguments) -> Result<()> {
             row.gigabytes_per_second
         ))
     })
+}
+
+#[derive(clap::Args)]
+pub struct TuneArguments {
+    #[arg(default_value = "hop")]
+    target: Target,
+    /// How often each variant is timed
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+pub fn tune(TuneArguments { target, runs, subject }: &TuneArguments) -> Result<()> {
+    let (model, flow) = subject.open(*target)?;
+    let (model, limits) = subject.workload.prepare(*target, model);
+    let tuning = subject.device.choose().open()?.tune(usize::from(*runs), |device| {
+        subject.workload.run(*target, &mut Engine::load(device, &model, limits)?, &flow, || {}).map(drop)
+    })?;
+    if subject.json {
+        return print_json(&tuning);
+    }
+    print(format_args!(
+        "{}\n{:<52}{:>8}  {:<14}{:>9}  {:<14}{:>9}",
+        tuning.device, "op", "rows", "default", "us", "chosen", "us"
+    ))?;
+    for TunedShape { problem, rows, times, chosen, .. } in &tuning.shapes {
+        let [default, chosen] =
+            [&times[0], chosen].map(|time| format!("{:<14}{:>9.1}", time.variant, time.microseconds));
+        print(format_args!("{problem:<52}{rows:>8}  {default}  {chosen}"))?;
+    }
+    print(format_args!("saved to {}", tuning.path.display()))
 }
