@@ -32,18 +32,18 @@ pub(super) fn floor(style: &Style, looks: &[Look]) -> Look {
     })
 }
 
-/// Whether any side of a grid has another row of cells that look like `floor`. Faint lines would not show that.
+/// Whether a cell just outside a grid looks like `floor`, so that the lake goes on. Faint lines would not show that.
 pub(super) fn has_floor_beside(canvas: &Canvas, grid: &Grid, floor: &Look) -> bool {
     Direction::ALL.into_iter().any(|side| {
         let outer = (0..grid.cells()).filter(|&place| side.step(place, grid.y.cells, grid.x.cells).is_none());
         let sign = if matches!(side, Direction::Up | Direction::Left) { -1.0 } else { 1.0 };
         let (axis, shift) = if side.is_vertical() { (1, sign * grid.y.pitch) } else { (0, sign * grid.x.pitch) };
-        let errors = outer.filter_map(|place| {
+        let mut errors = outer.filter_map(|place| {
             let mut centre = grid.interior(place).map(|span| part(&span, REGIONS[0].clone()));
             centre[axis] = centre[axis].start + shift..centre[axis].end + shift;
             Some(distance(canvas.mean(&centre)?, floor[0]))
         });
-        median(errors).is_some_and(|error| error < SAME_FLOOR)
+        errors.any(|error| error < SAME_FLOOR)
     })
 }
 
