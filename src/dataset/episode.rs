@@ -14,7 +14,7 @@ pub enum Style {
     /// Search and walk, hop by hop
     #[default]
     Hops,
-    /// The same, with `DETAIL: low`, and `DETAIL: mid` on the last drawing of a level of up to 256 cells
+    /// The same, with `DETAIL: low`, and `DETAIL: mid` on the last drawing of a maze or lake of up to 256 cells
     Detail,
     /// One row with the whole plan and the whole route, for `--mode text` and `--mode image`
     Whole,

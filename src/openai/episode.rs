@@ -30,9 +30,7 @@ pub(super) fn pose_episode(
         (_, "") => {}
         (Pictures::Any, system) => request.query = format!("{system}\n{}", request.query),
         (Pictures::Tiles, _) => {
-            problem
-                .warnings
-                .push("the model knows one query for this task, so the system message has no effect".into());
+            problem.warnings.push("the model only solves levels, so the system message has no effect".into());
         }
     }
     Ok(Some((problem, request)))

@@ -200,7 +200,9 @@ impl<'a> Hop<'a> {
     /// Only the drawing that ends the route leaves the low band: it is the one that users look at.
     /// Tiles lie on a grid of two pixels, so the middle band is nearly sharp.
     fn detail(&self) -> &'static str {
-        let is_last_drawing = |board: Board| matches!(board.decide().deed, Deed::Install | Deed::Done);
+        // A room stays in the low band. Its last drawing is hard to foresee, and arrows that are erased in the low band
+        // after an early sharp one leave traces that mislead.
+        let is_last_drawing = |board: Board| board.decide().deed == Deed::Done;
         let is_small = self.before.level.cells.len() <= MOST_SHARPENED_CELLS;
         if is_small && self.after().is_some_and(is_last_drawing) { "mid" } else { "low" }
     }

@@ -19,6 +19,8 @@ pub const MAX_FILE_BYTES: usize = 32 << 20;
 
 /// Files with these stems may quote a level without being one.
 const DOCUMENTS: [&str; 4] = ["readme", "license", "licence", "source"];
+/// DiffThinker keeps its reference plans beside its levels.
+const PLANS: [&str; 2] = ["path.json", "metadata.json"];
 /// Where data sets keep the text of a picture's level, from the picture's folder.
 const TEXT_FOLDERS: [&str; 3] = [".", "table", "../table"];
 /// Ends the stem of a picture that shows another's route.
@@ -156,7 +158,8 @@ fn is_hidden(path: &Path) -> bool {
 }
 
 fn is_document(path: &Path) -> bool {
-    path.file_stem().is_some_and(|stem| DOCUMENTS.iter().any(|document| stem.eq_ignore_ascii_case(document)))
+    PLANS.iter().any(|name| path.ends_with(name))
+        || path.file_stem().is_some_and(|stem| DOCUMENTS.iter().any(|document| stem.eq_ignore_ascii_case(document)))
 }
 
 fn is_solution(path: &Path) -> bool {

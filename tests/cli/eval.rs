@@ -159,10 +159,11 @@ fn a_reworded_query_reaches_only_a_model_that_was_trained_for_it() {
     let line = "eval --model model --task lake --size 3 --count 1 --max-hops 1 --json";
     let run =
         || sandbox.ask(line, "Get across, if you would be so kind, by the shortest way that you can find.").json(0);
-    let (own, mut manifest) = (run(), serde_json::from_slice::<Value>(&sandbox.read("model/specflow.json")).unwrap());
-    manifest["trained"]["reworded_queries"] = true.into();
+    let (reworded, mut manifest) =
+        (run(), serde_json::from_slice::<Value>(&sandbox.read("model/specflow.json")).unwrap());
+    manifest["trained"]["reworded_queries"] = false.into();
     sandbox.write("model/specflow.json", manifest.to_string());
-    let reworded = run();
+    let own = run();
     assert_in_order(&own["warnings"].to_string(), &["knows one query"]);
     assert_eq!(reworded["warnings"], json!([]));
     assert!(reworded["mean_flops"].as_f64() > own["mean_flops"].as_f64());

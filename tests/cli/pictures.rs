@@ -4,7 +4,7 @@ use image::imageops::{self, FilterType};
 use image::{Rgb, RgbImage};
 use specflow::tasks::Task;
 
-use crate::sandbox::{Sandbox, assert_in_order, golden};
+use crate::sandbox::{Sandbox, golden};
 
 fn with_pictures() -> Sandbox {
     let (sandbox, tiles) = (Sandbox::new(), image::load_from_memory(&golden("lake4.png")).unwrap().to_rgb8());
@@ -30,10 +30,10 @@ fn a_picture_of_tiles_is_solved_and_judged_as_its_level() {
 }
 
 #[test]
-fn another_wording_of_the_task_is_replaced_with_a_warning() {
+fn another_wording_of_the_task_is_taken_as_it_is() {
     let run = with_pictures().ask("solve large.png --json", "Please solve this level.");
     run.assert_solves_the_lake();
-    assert_in_order(&run.stderr, &["warning: ", Task::Lake.query()]);
+    assert_eq!(run.stderr, "");
 }
 
 #[test]

@@ -76,7 +76,7 @@ fn untrained_settings_run_with_a_warning() {
         "block 4",
         "block 16",
         "bands 4,8",
-        "steps 2",
+        "steps 9",
         "guidance 9",
         "schedule dense",
         "mode accumulate",

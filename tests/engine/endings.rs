@@ -32,7 +32,10 @@ fn generated_levels_are_solved(device: &Device) {
 fn an_unsolvable_level_stalls(device: &Device) {
     let (mut engine, level) = (nano(device), level("SFHF\nFFHF\nHHHF\nFFFG"));
     let outcome = engine.run(request(&engine, &level, &Overrides::default()), |_| {}).unwrap();
-    assert_eq!((outcome.finish_reason, thoughts(&outcome)), (FinishReason::Stalled, vec![SEARCH.to_owned(); 4]));
+    assert_eq!(
+        (outcome.finish_reason, thoughts(&outcome)),
+        (FinishReason::Stalled, vec![format!("{SEARCH}\nDETAIL: low"); 4])
+    );
 }
 
 fn pictures_take_a_flat_share_of_the_cache(device: &Device) {

@@ -56,12 +56,12 @@ fn a_sweep_writes_evals_figures_and_marks_what_is_untrained() {
     let run = sweep(&sandbox, "--size 3,2 --mode text");
     run.assert_prints(
         0,
-        &["| defaults | maze | 2 |", "**no**", "| 3 | 2/2 |", "yes", "| mode text |", "for mode text"],
+        &["| defaults | maze | 2 |", "| 3 | 2/2 |", "yes", "| mode text |", "**no**", "for mode text"],
     );
     assert_eq!(run.stdout, text(&sandbox, "table.md"));
 
     let rows = rows(&sandbox);
-    assert_eq!(rows.iter().map(|row| row["untrained"].as_array().unwrap().len()).collect_vec(), [1, 0, 2, 1]);
+    assert_eq!(rows.iter().map(|row| row["untrained"].as_array().unwrap().len()).collect_vec(), [0, 0, 1, 1]);
     let alone = sandbox.run("eval --task maze --size 3 --count 2 --max-hops 4 --json").json(0);
     for field in ["solved", "prefix_credit", "mean_hops", "mean_kv_bytes_by_hop"] {
         assert_eq!(rows[1][field], alone[field], "{field}");

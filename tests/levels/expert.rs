@@ -1,13 +1,15 @@
 //! The expert that writes training data.
 
+use image::imageops::thumbnail;
 use proptest::prelude::*;
 use specflow::engine::Thought;
 use specflow::flow::Detail;
 use specflow::models::latent::Latent;
 use specflow::tasks::{Dice, Family, Level, Size, Task, says_no_path};
 
+use super::tiles::{GOLDEN, golden, workspace};
 use crate::level;
-use crate::support::{seeded, tensor, test_file};
+use crate::support::{Tolerance, seeded, test_file};
 
 fn thoughts(level: &Level, detail: bool) -> Vec<String> {
     level.expert_hops().map(|hop| hop.thought(detail)).collect()
@@ -22,20 +24,22 @@ fn varied_level() -> impl Strategy<Value = Level> {
     (family, any::<u64>()).prop_map(|(family, seed)| family.generate(seed, 0, |_| true).unwrap())
 }
 
-/// Nano was taught by an expert with the same rules and tiles, and its drawings are within 0.2 of them.
+/// Nano was taught by an expert with the same rules and tiles. The lowest band has each tile's mean colour.
 #[test]
 fn it_thinks_and_draws_as_nano_does() {
-    for name in ["lake4", "maze5", "maze8", "room5"] {
-        let file = |extension| test_file(&format!("golden/{name}.{extension}"));
-        let level = level(&std::fs::read_to_string(file("txt")).unwrap());
-        let golden: serde_json::Value = serde_json::from_slice(&std::fs::read(file("json")).unwrap()).unwrap();
-        assert_eq!(golden["thoughts"], serde_json::json!(thoughts(&level, false)));
+    for name in GOLDEN {
+        let level = golden(name);
+        let episode: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(test_file(&format!("golden/{name}.json"))).unwrap()).unwrap();
+        // It sometimes asks for detail too early.
+        let nanos = episode["thoughts"].as_array().unwrap().iter().map(|thought| thought.as_str().unwrap());
+        let nanos: Vec<_> = nanos.map(|thought| thought.split("\nDETAIL").next().unwrap()).collect();
+        assert_eq!(nanos, thoughts(&level, false));
+        let means =
+            |picture| Latent::from_pixels(&thumbnail(&picture, level.cols() as u32, level.rows() as u32)).planar();
         for (index, hop) in level.expert_hops().enumerate() {
-            let (ours, nanos) = (
-                Latent::from_pixels(&hop.before.draw()).planar(),
-                tensor(&file("safetensors"), &format!("workspace.{index}")),
-            );
-            crate::support::Tolerance { worst: 0.3, rms: 0.03 }.check(&format!("{name} {index}"), &ours, &nanos);
+            let [ours, nanos] = [hop.before.draw(), workspace(name, index).unwrap()].map(means);
+            Tolerance { worst: 0.1, rms: 0.02 }.check(&format!("{name} {index}"), &ours, &nanos);
         }
     }
 }
@@ -80,7 +84,7 @@ proptest! {
         prop_assert_eq!(level.judge(&plan).solved, level.has_solution());
         prop_assert_eq!(last.answer.as_deref().is_some_and(says_no_path), !level.has_solution());
         let sharp: Vec<_> = (0..drawings.len()).filter(|&hop| drawings[hop].detail != Detail::Low).collect();
-        prop_assert_eq!(sharp, Vec::from_iter(level.has_solution().then(|| drawings.len() - 1)));
+        prop_assert_eq!(sharp, Vec::from_iter((level.has_solution() && level.task() != Task::Room).then(|| drawings.len() - 1)));
         prop_assert_eq!(Thought::parse(&level.expert_answer().0).plan, level.has_solution().then_some(plan));
     }
 

@@ -65,11 +65,12 @@ fn a_data_sets_picture_and_text_are_one_level() {
     save(&sandbox, "set/1_solution.png", &RgbImage::new(8, 8));
     sandbox.write("set/1.txt", MAZE);
     sandbox.write("set/2.txt", "SFG");
+    sandbox.write("set/path.json", "{}");
     let folder = read_folder(&sandbox.path("set")).unwrap();
     assert_eq!(folder.levels.iter().map(|entry| &entry.0).collect::<Vec<_>>(), ["1.png", "2.txt", "img/0.png"]);
 
     let eval = |code| sandbox.run("eval set --max-hops 1 --json").json(code);
-    let expected = json!({"count": 3, "pictures_read": 2, "repeated": [], "unread": [], "skipped": ["1_solution.png"]});
+    let expected = json!({"count": 3, "pictures_read": 2, "repeated": [], "unread": [], "skipped": ["1_solution.png", "path.json"]});
     assert_fields(&eval(0), expected);
     sandbox.write("set/table/0.txt", "SG");
     assert!(eval(1)["failures"][2]["error"].as_str().unwrap().contains("another level"));

@@ -48,7 +48,7 @@ fn a_connection_past_the_limit_waits_until_another_closes() {
 
 #[test]
 fn a_client_that_waits_for_its_response_is_not_idle() {
-    let server = Server::start(&format!("{IMPATIENT} --steps 1000"));
+    let server = Server::start(&format!("{IMPATIENT} --steps 1000 --schedule dense"));
     let _waiting = server.begin_chat(&ask(LAKE.replace('\n', "FFFFFFFFFFFF\n") + "FFFFFFFFFFFF", json!({})));
     server.wait_for("requests_running", 1);
     (0..2).for_each(|_| assert_eq!(read_until_closed(&server.send_raw("")), ""));

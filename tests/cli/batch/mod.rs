@@ -21,7 +21,7 @@ fn quick_row(id: impl Into<Value>) -> Value {
 
 /// It runs for far longer than any test waits.
 fn endless_row() -> Value {
-    json!({"custom_id": "endless", "level": LAKE, "steps": 1000})
+    json!({"custom_id": "endless", "level": LAKE, "steps": 1000, "schedule": "dense"})
 }
 
 fn with(mut row: Value, name: &str, value: impl Into<Value>) -> Value {

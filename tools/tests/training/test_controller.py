@@ -72,7 +72,7 @@ def test_all_weights_on_a_users_questions_whose_special_tokens_stay_text(tmp_pat
 
 
 def test_nano_already_thinks_what_the_expert_thinks(tmp_path):
-    line = "controller --weights all --steps 1 --size 7 --batch-size 32 --stale 0"
+    line = "controller --weights all --steps 1 --size 7 --batch-size 32 --style detail"
     assert train(line, "nano", tmp_path / "out")[0]["probe_right_thoughts"] == 1
 
 
