@@ -34,7 +34,7 @@ fn levels(sandbox: &Sandbox, flags: &str) -> Vec<Level> {
 fn an_episodes_rows_follow_on_from_each_other() {
     let sandbox = Sandbox::new();
     sandbox.write("room.txt", golden("room5.txt"));
-    sandbox.run("dataset room.txt --out data").assert_exit(0);
+    sandbox.run("dataset room.txt --style detail --out data").assert_exit(0);
     let rows = rows(&String::from_utf8(sandbox.read("data/hops.jsonl")).unwrap());
     let expected: Value = serde_json::from_slice(&golden("room5.json")).unwrap();
     let thoughts = expected["thoughts"].as_array().unwrap();

@@ -164,9 +164,9 @@ fn guessing_saves_passes() {
         engine.submit(Work::Episode(job(5)));
         std::iter::from_fn(|| (!engine.is_idle()).then(|| engine.step().unwrap())).count()
     };
-    // Three times the same thought of seven tokens, of which the prefill gives the first.
-    assert_eq!(steps(0), 18);
-    assert!(steps(7) <= 8, "{}", steps(7));
+    // Three times the same thought of eight tokens, of which the prefill gives the first.
+    assert_eq!(steps(0), 21);
+    assert!(steps(7) <= 9, "{}", steps(7));
 }
 
 #[test]

@@ -17,9 +17,10 @@ struct Golden {
 }
 
 /// For workspaces, which lie in [-1, 1], and for logits, which reach about 20. See docs/testing.md.
+/// One pixel that rounds to another 8-bit level moves the logits by 0.015.
 fn tolerances(device: &Device) -> [Tolerance; 2] {
     match device.kind() {
-        "cpu" => [Tolerance { worst: 1e-4, rms: 1e-5 }, Tolerance { worst: 5e-3, rms: 1e-3 }],
+        "cpu" => [Tolerance { worst: 1e-4, rms: 1e-5 }, Tolerance { worst: 5e-2, rms: 1e-2 }],
         _ => [Tolerance { worst: 0.15, rms: 0.015 }, Tolerance { worst: 2.0, rms: 0.6 }],
     }
 }

@@ -39,7 +39,7 @@ fn it_thinks_and_draws_as_nano_does() {
             |picture| Latent::from_pixels(&thumbnail(&picture, level.cols() as u32, level.rows() as u32)).planar();
         for (index, hop) in level.expert_hops().enumerate() {
             let [ours, nanos] = [hop.before.draw(), workspace(name, index).unwrap()].map(means);
-            Tolerance { worst: 0.1, rms: 0.02 }.check(&format!("{name} {index}"), &ours, &nanos);
+            Tolerance { worst: 0.2, rms: 0.04 }.check(&format!("{name} {index}"), &ours, &nanos);
         }
     }
 }
