@@ -17,29 +17,23 @@ fn load_nano(device: &Device, quantization: Quantization) -> anyhow::Result<Engi
 
 fn nano_still_solves_levels(device: &Device) {
     let first_logits = |outcome: &EpisodeOutput| outcome.hops[0].recording.as_ref().unwrap().logits.clone();
-    both_solve_and_differ(device, [Quantization::None, Quantization::Fp8], &["lake4", "maze5", "room5"], first_logits);
+    both_solve_and_differ(device, [Quantization::None, Quantization::Fp8], first_logits);
 }
 
 fn nano_takes_fp8_attention_on_the_cpu_alone(device: &Device) {
     if device.kind() == "cpu" {
         let first_drawing =
             |outcome: &EpisodeOutput| outcome.hops[1].recording.as_ref().unwrap().workspace.values.clone();
-        // With FP8 scores nano fails the golden room; see its model card.
         let settings = [Quantization::Fp8, Quantization::Fp8Attention];
-        return both_solve_and_differ(device, settings, &["lake4", "maze5"], first_drawing);
+        return both_solve_and_differ(device, settings, first_drawing);
     }
     let refusal = load_nano(device, Quantization::Fp8Attention).err().unwrap();
     assert!(format!("{refusal:#}").contains("needs heads of 128"), "{refusal:#}");
 }
 
-fn both_solve_and_differ(
-    device: &Device,
-    settings: [Quantization; 2],
-    names: &[&str],
-    changed: fn(&EpisodeOutput) -> Vec<f32>,
-) {
+fn both_solve_and_differ(device: &Device, settings: [Quantization; 2], changed: fn(&EpisodeOutput) -> Vec<f32>) {
     let mut engines = settings.map(|quantization| load_nano(device, quantization).unwrap());
-    for text in names.iter().map(|name| crate::support::test_file(&format!("golden/{name}.txt"))) {
+    for text in ["lake4", "maze5", "room4"].map(|name| crate::support::test_file(&format!("golden/{name}.txt"))) {
         let level = crate::level(&std::fs::read_to_string(text).unwrap());
         let task = level.task();
         let problem = Problem::level(level, None, engines[0].manifest(), &Overrides::default()).unwrap();
