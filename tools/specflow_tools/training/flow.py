@@ -65,6 +65,7 @@ def sampler_settings(manifest: Manifest, options: Flow) -> Manifest:
 
 class FlowTask(Task):
     options: Flow
+    prepare: PrepareFlow
 
     def __init__(self, run: Run, options: Flow, is_frozen: bool = False) -> None:
         super().__init__()
