@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..files import FIXTURES, REPOSITORY, Json
+from ..files import FIXTURES, REPOSITORY, Json, read_json, write_json
 from .package import SUITES
 from .runner import Step
 
@@ -72,15 +72,26 @@ class Steps:
         sizes = toy if self.is_toy else ["--shape=paper", "--runs=3"]
         return self.specflow(command, target, "--json", *sizes, *QUANTIZATIONS[quantization], *flags)
 
-    def needs_hopper(self, quantization: str) -> str | None:
+    def model(self, pipeline: Path, controller: Path) -> Path:
+        """Writes a model with the paper's settings and these weights."""
+        manifest = read_json(REPOSITORY / "models" / "paper" / "specflow.json")
+        manifest |= {part: str(pipeline / part) for part in ("transformer", "text_encoder", "processor", "vae")}
+        manifest |= {"controller": str(controller), "controller_processor": None, "random_weights": False}
+        write_json(self.folder / f"{pipeline.name}-model" / "specflow.json", manifest)
+        return self.folder / f"{pipeline.name}-model"
+
+    def cannot_quantise(self, quantization: str) -> str | None:
+        if self.is_toy and quantization == "fp8-attention":
+            return "nano's heads are too small"
         return None if self.is_hopper or quantization == "bf16" else "FP8 needs Hopper"
 
     def bench(self, target: str, quantization: str, *flags: str) -> Step:
         name, command = " ".join([target, *flags, quantization]), self.measure("bench", target, quantization, *flags)
-        return Step(name, 60, command, obstacle=self.needs_hopper(quantization))
+        return Step(name, 60, command, obstacle=self.cannot_quantise(quantization))
 
     def peers(self, limit_seconds: int, *flags: str) -> Step:
-        toy: list[str | Path] = ["--device=cpu", "--model", FIXTURES / "edit", "--width=32", "--targets=vae"]
+        toy_model = self.model(FIXTURES / "edit", FIXTURES / "qwen3-vl")
+        toy = ["--device=cpu", f"--model={toy_model}", "--width=32", "--targets=vae"]
         command = self.python("peers", "--binary", self.folder / "specflow", "--runs=3", *flags, *toy * self.is_toy)
         return Step(" ".join(["peers", *flags]), limit_seconds, command, obstacle=lacks_pytorch())
 
@@ -99,7 +110,7 @@ class Steps:
         # Winners go to a cache of their own, so that the other steps time the defaults.
         tuned = {"SPECFLOW_CACHE_DIR": str(self.folder / "tuned")}
         for quantization in ("bf16", "fp8"):
-            options: Json = {"environment": tuned, "obstacle": self.needs_hopper(quantization)}
+            options: Json = {"environment": tuned, "obstacle": self.cannot_quantise(quantization)}
             yield Step(f"tune {quantization}", 60, self.measure("tune", "hop", quantization), **options)
             yield Step(f"hop tuned {quantization}", 60, self.measure("bench", "hop", quantization), **options)
         for target in ("hop", "edit"):
@@ -117,8 +128,8 @@ class Steps:
         fixtures = {"SPECFLOW_FIXTURES": str(blocks)}
         yield Step("full-width blocks", 300, self.tests("parity", *parts), no_test_ran, fixtures, pytorch)
         yield Step("write stack", 900, self.python("paper_shapes", "stack", stack, *tiny), obstacle=pytorch)
-        parts = ["--model", str(stack), "--controller", str(stack / "controller")]
-        load = self.specflow("bench", "load", "--json", "--runs=1", *parts, *["--width=32"] * self.is_toy)
+        model = self.model(stack, stack / "controller")
+        load = self.specflow("bench", "load", "--json", "--runs=1", "--model", model, *["--width=32"] * self.is_toy)
         yield Step("load bf16", 600, load, obstacle=pytorch)
         yield self.peers(1200)
 
