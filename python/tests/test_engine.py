@@ -4,6 +4,7 @@ import _thread
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -64,6 +65,8 @@ def test_errors_name_their_cause_and_their_input(nano):
 
 def test_ctrl_c_cancels_the_work(nano):
     """The timer's thread runs only if the GIL is released. Uncancelled, the lakes would hold the engine for hours."""
+    # A process that starts in the background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.5, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         nano.solve(["S" + "F" * 23 + ("\n" + "F" * 24) * 22 + "\n" + "F" * 23 + "G"] * 1000)

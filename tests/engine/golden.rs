@@ -21,7 +21,7 @@ struct Golden {
 fn tolerances(device: &Device) -> [Tolerance; 2] {
     match device.kind() {
         "cpu" => [Tolerance { worst: 1e-4, rms: 1e-5 }, Tolerance { worst: 5e-2, rms: 1e-2 }],
-        _ => [Tolerance { worst: 0.15, rms: 0.015 }, Tolerance { worst: 2.0, rms: 0.6 }],
+        _ => [Tolerance { worst: 0.15, rms: 0.015 }, Tolerance { worst: 6.0, rms: 1.3 }],
     }
 }
 

@@ -7,7 +7,7 @@ mod spectral;
 
 use anyhow::Result;
 use specflow::backend::ops::{Lookup, Op};
-use specflow::backend::{Device, Tensor};
+use specflow::backend::{DType, Device, Tensor};
 
 use specflow::backend::cases::stage::{Stage, read_extent, write_extent};
 
@@ -37,8 +37,13 @@ struct Grid {
 }
 
 impl Grid {
+    /// Of e4m3 it holds the bytes, since a quantised row ends in its scales.
     fn read(tensor: &Tensor) -> Result<Self> {
-        Ok(Self { tensor: tensor.clone(), values: read_extent(&Device::cpu(), tensor)? })
+        let values = match tensor.dtype() {
+            DType::E4m3 => Device::cpu().read::<u8>(tensor)?.into_iter().map(f32::from).collect(),
+            _ => read_extent(&Device::cpu(), tensor)?,
+        };
+        Ok(Self { tensor: tensor.clone(), values })
     }
 
     fn read_optional(tensor: &Option<Tensor>) -> Result<Option<Self>> {
