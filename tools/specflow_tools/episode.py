@@ -105,7 +105,9 @@ class Model:
             raise ValueError(f"the reference does not implement {', '.join(lacking)} of {folder / 'specflow.json'}")
         given = {field.name: manifest[field.name] for field in fields(Settings) if field.name in manifest}
         picture = manifest.get("picture_template", "").replace("{number}", "1")
-        settings = Settings(**given | {"condition_template": given["condition_template"].replace("{pictures}", picture)})
+        settings = Settings(
+            **given | {"condition_template": given["condition_template"].replace("{pictures}", picture)}
+        )
         transformer = folder / manifest["transformer"]
         return cls(
             settings,
