@@ -50,7 +50,8 @@ def own_drawing(task, thought, noise):
     query = read_json(GOLDEN / "lake4.json")["query"]
     fields = {"task": "lake", "query": query, "guide": guide, "thought": thought or "ACTION_PLAN:"}
     row = Row(before="lake4.png", after="lake4.png", folder=GOLDEN, place="", **fields)
-    scene = task.scene(task.prepare([row], None), Wear(task.settings, 0, 0))
+    detail = directives(thought or "").get("DETAIL", "high").strip()
+    scene = task.scene(task.prepare([row], None)._replace(detail=detail), Wear(task.settings, 0, 0))
     return idct(task.draw(scene, None if noise is None else scene.hop.coefficients(noise[None])))[0]
 
 
