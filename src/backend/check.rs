@@ -95,6 +95,18 @@ fn spectra(spectra: &Spectra) -> Result<()> {
     shape(&spectra.coefficients, DType::F32, spectra.coefficients.extent(), 1)
 }
 
+fn top_k(op: &TopK) -> Result<()> {
+    let (rows, vocabulary, most) = (op.logits.rows(), op.logits.cols(), op.best_tokens.cols());
+    ensure!(op.jobs.rows() == rows && most <= vocabulary, "each row needs a job, and has only so many tokens");
+    table::<TopKJob>(&op.jobs)?;
+    table::<Penalty>(&op.penalties)?;
+    shape(&op.masks, DType::I32, op.masks.rows(), vocabulary.div_ceil(32))?;
+    [&op.logits, &op.scores].into_iter().try_for_each(|matrix| shape(matrix, DType::F32, rows, vocabulary))?;
+    shape(&op.best_tokens, DType::I32, rows, most)?;
+    shape(&op.best_scores, DType::F32, rows, most)?;
+    shape(&op.totals, DType::F32, rows, 1)
+}
+
 struct Checker {
     activation: DType,
 }
@@ -210,6 +222,15 @@ impl Checker {
                 shape(&op.block_tables, DType::I32, op.sequences.rows(), op.block_tables.cols())?;
                 table::<PagedSequence>(&op.sequences)
             }
+            Op::Difference(Difference { minuend, subtrahend, output, norms }) => {
+                let (rows, width) = (output.rows(), output.cols());
+                ensure!(width.is_multiple_of(8), "the width must be a multiple of 8");
+                [minuend, subtrahend, output]
+                    .into_iter()
+                    .try_for_each(|matrix| self.activations(matrix, rows, width))?;
+                shape(norms, DType::F32, rows, 1)
+            }
+            Op::TopK(op) => top_k(op),
             Op::Argmax(op) => {
                 aligned(&op.logits, DType::F32, op.logits.rows(), op.logits.cols())?;
                 shape(&op.output, DType::I32, op.logits.rows(), 1)

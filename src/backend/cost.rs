@@ -68,6 +68,8 @@ pub(super) fn cost(op: &Op, device: &Device) -> Result<OpCost> {
         Op::Gather(op) => ("gather", (matrix(&op.output), 0, 2 * bytes(&op.output))),
         Op::Rotations(op) => ("rotations", (matrix(&op.output), 0, bytes(&op.output))),
         Op::Argmax(op) => ("argmax", (matrix(&op.logits), 0, bytes(&op.logits))),
+        Op::TopK(op) => ("top_k", (matrix(&op.logits), 0, 2 * bytes(&op.logits))),
+        Op::Difference(op) => ("difference", (matrix(&op.output), 0, 3 * bytes(&op.output))),
         Op::Rotate(op) => {
             let moved = op.heads.query_width() + op.heads.kv_width() / if op.append.is_some() { 1 } else { 2 };
             ("rotate", (matrix(&op.qkv), 0, 2 * op.qkv.rows() * moved * element + bytes(&op.rotations)))

@@ -1,9 +1,9 @@
 use specflow::backend::ops::NormKind;
 
 use specflow::backend::cases::Vectors::{Indexed, One};
-use specflow::backend::cases::rowwise::{ArgmaxCase, GatherCase, NormCase};
+use specflow::backend::cases::rowwise::{ArgmaxCase, DifferenceCase, GatherCase, NormCase, TopKCase};
 
-on_every_device!(cases: norm, gather, argmax);
+on_every_device!(cases: norm, gather, argmax, top_k, difference);
 
 fn norm() -> Vec<NormCase> {
     let variants =
@@ -41,4 +41,15 @@ fn argmax() -> Vec<ArgmaxCase> {
         .into_iter()
         .flat_map(|width| [1, 11].map(|rows| ArgmaxCase { shape: [rows, width] }))
         .collect()
+}
+
+fn top_k() -> Vec<TopKCase> {
+    [([7, 5], 5), ([7, 380], 256), ([7, 1027], 50), ([2, 151_936], 20)]
+        .map(|(shape, count)| TopKCase { shape, count })
+        .into()
+}
+
+fn difference() -> Vec<DifferenceCase> {
+    let shapes = [[1, 8], [9, 136], [21, 3072]];
+    shapes.into_iter().flat_map(|shape| [false, true].map(|in_place| DifferenceCase { shape, in_place })).collect()
 }

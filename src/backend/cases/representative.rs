@@ -7,7 +7,7 @@ use super::head_codes::Coded;
 use super::linear::{ConvolutionCase, Epilogue, LinearCase};
 use super::quantised::{QuantiseCase, Quantised};
 use super::rope::{RotateCase, RotationsCase, Stored};
-use super::rowwise::{ArgmaxCase, GatherCase, NormCase};
+use super::rowwise::{ArgmaxCase, DifferenceCase, GatherCase, NormCase, TopKCase};
 use super::spectral::{SpectralCase, SpectralOp, Workspace};
 use super::{Case, Vectors};
 use crate::backend::ops::*;
@@ -83,6 +83,8 @@ fn in_bf16() -> Cases {
         boxed([RotationsCase { rows: 37, pairs: 16, positions: -64..4096 }]),
         boxed([gather]),
         boxed([ArgmaxCase { shape: [11, 5003] }]),
+        boxed([TopKCase { shape: [5, 5003], count: 9 }]),
+        boxed([DifferenceCase { shape: [37, 392], in_place: true }]),
     ];
     groups.into_iter().flatten().collect()
 }

@@ -1,5 +1,5 @@
 use crate::backend::DType;
-use crate::backend::ops::{Argmax, Gather, Norm, NormKind, Op};
+use crate::backend::ops::{Argmax, Difference, Gather, Norm, NormKind, Op, Penalty, Span, TopK, TopKJob};
 use anyhow::Result;
 
 use super::stage::{Normal, Stage};
@@ -80,5 +80,56 @@ impl Case for ArgmaxCase {
 
     fn runs(&self) -> usize {
         2
+    }
+}
+
+/// Rows take turns to be plain, masked, penalised, skipped and so on. Samples repeat, so every row has ties.
+#[derive(Clone, Debug)]
+pub struct TopKCase {
+    pub shape: [usize; 2],
+    pub count: usize,
+}
+
+impl Case for TopKCase {
+    fn build(&self, stage: &mut Stage) -> Result<Op> {
+        let ([rows, width], words) = (self.shape, self.shape[1].div_ceil(32));
+        let penalise = |token| Penalty { token: token as i32, amount: (token % 5) as f32 / 2.0 - 0.5 };
+        let penalties: Vec<_> = stage.shuffled(width).into_iter().take(1500).map(penalise).collect();
+        let job = |row: usize| TopKJob {
+            count: [self.count, self.count, 1, self.count, 0][row % 5] as i32,
+            inverse_temperature: [1.25, 0.5, 0.0][row % 3],
+            repetition_penalty: 1.3,
+            penalties: Span { start: 1, len: if row % 2 == 0 { penalties.len() as i32 - 1 } else { 0 } },
+            mask: (row as i32 + 1) % 3 - 1,
+        };
+        // The second mask allows fewer tokens than are listed.
+        let dense: Vec<_> = (0..words).map(|_| stage.pick(i32::MIN..i32::MAX) | 1).collect();
+        let masks = [dense, (0..words).map(|word| if word == 0 { 0b1001 } else { 0 }).collect()].concat();
+        Ok(Op::TopK(TopK {
+            logits: stage.input(DType::F32, self.shape, Normal::UNIT)?,
+            jobs: stage.device.table(&(0..rows).map(job).collect::<Vec<_>>())?,
+            penalties: stage.device.table(&penalties)?,
+            masks: stage.integers(words, &masks)?,
+            scores: stage.output("scores", DType::F32, self.shape, false)?,
+            best_tokens: stage.output("best tokens", DType::I32, [rows, self.count], false)?,
+            best_scores: stage.output("best scores", DType::F32, [rows, self.count], false)?,
+            totals: stage.output("totals", DType::F32, [rows, 1], false)?,
+        }))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct DifferenceCase {
+    pub shape: [usize; 2],
+    pub in_place: bool,
+}
+
+impl Case for DifferenceCase {
+    fn build(&self, stage: &mut Stage) -> Result<Op> {
+        let output = stage.output("difference", stage.activations(), self.shape, self.in_place)?;
+        let mut input = || stage.input(stage.activations(), self.shape, Normal::UNIT);
+        let (minuend, subtrahend) = (if self.in_place { output.clone() } else { input()? }, input()?);
+        let norms = stage.output("norms", DType::F32, [self.shape[0], 1], false)?;
+        Ok(Op::Difference(Difference { minuend, subtrahend, output, norms }))
     }
 }

@@ -14,6 +14,7 @@ mod program;
 mod quantised;
 mod rope;
 mod rowwise;
+mod sampling;
 mod spectral;
 mod vector;
 
@@ -48,7 +49,9 @@ fn kernel(op: &Op) -> Box<dyn AnyKernel> {
         Op::Norm(op) => Box::new(rowwise::Norm::new(op)),
         Op::Quantise(op) => Box::new(Conversion::new(Direction::Quantise, &op.input, &op.output)),
         Op::Gather(op) => Box::new(rowwise::Gather::new(op)),
-        Op::Argmax(op) => Box::new(rowwise::Argmax::new(op)),
+        Op::Argmax(op) => Box::new(sampling::Argmax::new(op)),
+        Op::TopK(op) => Box::new(sampling::TopK::new(op)),
+        Op::Difference(op) => Box::new(rowwise::Difference::new(op)),
         Op::Rotations(op) => Box::new(rope::Rotations::new(op)),
         Op::Rotate(op) => Box::new(rope::Rotate::new(op)),
         Op::Attention(op) => Box::new(attention::Attention::joint(op)),

@@ -1,4 +1,4 @@
-//! Norm, gather and argmax. An item is a row.
+//! Norm, gather and difference. An item is a row.
 
 use anyhow::Result;
 use half::bf16;
@@ -127,34 +127,37 @@ impl Kernel for Gather {
     }
 }
 
-pub struct Argmax {
-    logits: Matrix<f32>,
-    output: Matrix<i32>,
+pub struct Difference {
+    minuend: Matrix<f32>,
+    subtrahend: Matrix<f32>,
+    output: Matrix<f32>,
+    norms: Matrix<f32>,
 }
 
-impl Argmax {
-    pub fn new(op: &ops::Argmax) -> Self {
-        Self { logits: Matrix::new(&op.logits), output: Matrix::new(&op.output) }
+impl Difference {
+    pub fn new(op: &ops::Difference) -> Self {
+        let [minuend, subtrahend, output, norms] =
+            [&op.minuend, &op.subtrahend, &op.output, &op.norms].map(Matrix::new);
+        Self { minuend, subtrahend, output, norms }
     }
 }
 
-impl Kernel for Argmax {
+impl Kernel for Difference {
     fn work(&self) -> Work {
-        Work::rows(self.logits.rows(), self.logits.cols())
+        Work::rows(self.output.rows(), self.output.cols())
     }
 
     #[inline(always)]
-    fn run<S: Simd>(&self, _: S, row: usize, _: &mut [f32]) -> Result<()> {
-        let (mut best, mut largest) = (0, f32::NEG_INFINITY);
-        for (col, &logit) in (0..).zip(self.logits.row(row)) {
-            if logit > largest {
-                (best, largest) = (col, logit);
-            } else if logit.is_nan() {
-                best = -1;
-                break;
-            }
+    fn run<S: Simd>(&self, simd: S, row: usize, _: &mut [f32]) -> Result<()> {
+        let minuend = (!self.minuend.is(&self.output)).then(|| self.minuend.row(row));
+        let (output, mut norm) = (self.output.row_mut(row), simd.splat_f32s(0.0));
+        for at in starts::<S>(output.len()) {
+            let subtrahend = load(simd, self.subtrahend.row(row), at);
+            let difference = simd.sub_f32s(load(simd, minuend.unwrap_or(output), at), subtrahend);
+            norm = simd.add_f32s(norm, simd.abs_f32s(difference));
+            store(simd, output, at, difference);
         }
-        self.output.row_mut(row)[0] = best;
+        self.norms.row_mut(row)[0] = simd.reduce_sum_f32s(norm);
         Ok(())
     }
 }

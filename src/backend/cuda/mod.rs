@@ -194,7 +194,7 @@ impl Backend for Cuda {
     fn quantised_weight_type(&self) -> Result<DType> {
         ensure!(
             self.is_hopper(),
-            "--quantization fp8 needs the kernels of a Hopper GPU (H100, H200), not {}",
+            "the quantization fp8 needs the kernels of a Hopper GPU (H100, H200), not {}",
             self.name()
         );
         Ok(DType::E4m3)

@@ -1,4 +1,4 @@
-//! Launches the kernels that work row by row: `kernels/{norm,quantise,gather,rope,argmax}.cu`.
+//! Launches the kernels that work row by row: `kernels/{norm,quantise,gather,difference,rope,argmax,top_k}.cu`.
 
 use std::rc::Rc;
 
@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::Cuda;
 use super::launch::{Launch, Lookup, Matrix, QuantisedRows, optional};
 use super::modules::Kernel;
-use crate::backend::ops::{Argmax, Gather, Norm, NormKind, Pairing, Quantise, Rotate, Rotations};
+use crate::backend::ops::{Argmax, Difference, Gather, Norm, NormKind, Pairing, Quantise, Rotate, Rotations, TopK};
 
 #[repr(C)]
 struct NormParams {
@@ -87,7 +87,51 @@ struct ArgmaxParams {
     width: i32,
 }
 
+#[repr(C)]
+struct TopKParams {
+    logits: Matrix,
+    jobs: u64,
+    penalties: u64,
+    masks: Matrix,
+    scores: Matrix,
+    best_tokens: Matrix,
+    best_scores: Matrix,
+    totals: Matrix,
+    width: i32,
+}
+
+#[repr(C)]
+struct DifferenceParams {
+    minuend: Matrix,
+    subtrahend: Matrix,
+    output: Matrix,
+    norms: Matrix,
+    width: i32,
+}
+
 impl Cuda {
+    pub(super) fn top_k(&self, kernel: Rc<Kernel>, op: &TopK) -> Result<Launch> {
+        let params = TopKParams {
+            logits: (&op.logits).into(),
+            jobs: op.jobs.address(),
+            penalties: op.penalties.address(),
+            masks: (&op.masks).into(),
+            scores: (&op.scores).into(),
+            best_tokens: (&op.best_tokens).into(),
+            best_scores: (&op.best_scores).into(),
+            totals: (&op.totals).into(),
+            width: op.logits.cols() as i32,
+        };
+        Launch::new(kernel, [op.logits.rows(), 1, 1], params)
+    }
+
+    pub(super) fn difference(&self, kernel: Rc<Kernel>, op: &Difference) -> Result<Launch> {
+        let [minuend, subtrahend, output, norms] =
+            [&op.minuend, &op.subtrahend, &op.output, &op.norms].map(Matrix::from);
+        let (grid, width) = ([kernel.row_tiles(op.output.rows()), 1, 1], op.output.cols() as i32);
+        Launch::new(kernel, grid, DifferenceParams { minuend, subtrahend, output, norms, width })
+    }
+
     pub(super) fn norm(&self, kernel: Rc<Kernel>, op: &Norm) -> Result<Launch> {
         let params = NormParams {
             input: (&op.input).into(),

@@ -292,6 +292,8 @@ const ROPE_TABLE: Table<Rotations> = single!("rope_table", "plain", "rotations",
 const QUANTISE: Table<Quantise> = single!("quantise", "plain", "quantise", Cuda::quantise);
 const GATHER: Table<Gather> = single!("gather", "plain", "gather", Cuda::gather);
 const ARGMAX: Table<Argmax> = single!("argmax", "plain", "argmax", Cuda::argmax);
+const TOP_K: Table<TopK> = single!("top_k", "plain", "top_k", Cuda::top_k);
+const DIFFERENCE: Table<Difference> = single!("difference", "plain", "difference", Cuda::difference);
 const BLOCK_DCT: Table<BlockDct> = single!("block_dct", "plain", "block_dct_{}", Cuda::block_dct, |op| {
     Some(format!("{}_{}", if op.direction == Direction::Forward { "forward" } else { "inverse" }, op.spectra.block))
 });
@@ -328,6 +330,8 @@ pub(super) fn candidates(op: &Op, sms: usize) -> Candidates {
         Op::Quantise(op) => QUANTISE.candidates(op, sms),
         Op::Gather(op) => GATHER.candidates(op, sms),
         Op::Argmax(op) => ARGMAX.candidates(op, sms),
+        Op::TopK(op) => TOP_K.candidates(op, sms),
+        Op::Difference(op) => DIFFERENCE.candidates(op, sms),
         Op::BlockDct(op) => BLOCK_DCT.candidates(op, sms),
         Op::BandToTokens(op) => BAND_TO_TOKENS.candidates(op, sms),
         Op::EulerStep(op) => EULER_STEP.candidates(op, sms),
@@ -361,6 +365,8 @@ pub fn listings() -> Vec<Listing> {
         QUANTISE,
         GATHER,
         ARGMAX,
+        TOP_K,
+        DIFFERENCE,
         BLOCK_DCT,
         BAND_TO_TOKENS,
         EULER_STEP

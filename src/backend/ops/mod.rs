@@ -9,11 +9,13 @@
 
 mod attention;
 mod fused;
+mod sampling;
 mod spectral;
 
 use super::Tensor;
 pub use attention::*;
 pub use fused::*;
+pub use sampling::*;
 pub use spectral::*;
 
 /// A [`Activation::SwiGlu`] weight alternates this many gate rows with as many up rows.
@@ -30,6 +32,8 @@ pub enum Op {
     Attention(Attention),
     PagedAttention(PagedAttention),
     Argmax(Argmax),
+    TopK(TopK),
+    Difference(Difference),
     BlockDct(BlockDct),
     BandToTokens(BandToTokens),
     EulerStep(EulerStep),
@@ -190,11 +194,12 @@ pub struct Gather {
     pub accumulate: bool,
 }
 
-/// The first column with each row's largest value, or -1 if the row has a NaN.
+/// `output = minuend - subtrahend`. The output may be the minuend, and the width is a multiple of 8.
 #[derive(Clone, Debug)]
-pub struct Argmax {
-    /// f32.
-    pub logits: Tensor,
-    /// i32 `[rows, 1]`.
+pub struct Difference {
+    pub minuend: Tensor,
+    pub subtrahend: Tensor,
     pub output: Tensor,
+    /// f32 `[rows, 1]`: the L1 norm of each row of the output, before it is rounded.
+    pub norms: Tensor,
 }

@@ -21,6 +21,8 @@ pub fn evaluate(stage: &Stage, op: Op) -> Result<()> {
         Op::Rotations(op) => rowwise::rotations(&op),
         Op::Rotate(op) => rowwise::rotate(&op),
         Op::Argmax(op) => rowwise::argmax(&op),
+        Op::TopK(op) => rowwise::top_k(&op),
+        Op::Difference(op) => rowwise::difference(&op),
         Op::Attention(op) => attention::joint(&op),
         Op::PagedAttention(op) => attention::paged(&op),
         Op::BlockDct(op) => spectral::block_dct(&op),

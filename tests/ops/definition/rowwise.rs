@@ -1,5 +1,6 @@
 use anyhow::Result;
-use specflow::backend::ops::{Argmax, Gather, Heads, Norm, NormKind, Pairing, Rotate, Rotations};
+use specflow::backend::Device;
+use specflow::backend::ops::*;
 
 use super::{Grid, dot, read_lookup};
 
@@ -53,6 +54,51 @@ pub fn argmax(op: &Argmax) -> Result<()> {
         output.set(row, 0, first.map_or(-1.0, |col| col as f64));
     }
     output.save()
+}
+
+pub fn top_k(op: &TopK) -> Result<()> {
+    let (device, logits) = (Device::cpu(), Grid::read(&op.logits)?);
+    let (penalties, masks) = (device.read::<Penalty>(&op.penalties)?, device.read::<u32>(&op.masks)?);
+    let (mut all_scores, mut totals) = (Grid::read(&op.scores)?, Grid::read(&op.totals)?);
+    let (mut best_tokens, mut best_scores) = (Grid::read(&op.best_tokens)?, Grid::read(&op.best_scores)?);
+    for (row, job) in device.read::<TopKJob>(&op.jobs)?.into_iter().enumerate().filter(|(_, job)| job.count > 0) {
+        let mut scores = logits.row(row);
+        for penalty in &penalties[job.penalties.start as usize..][..job.penalties.len as usize] {
+            let score = &mut scores[penalty.token as usize];
+            // Ties depend on the rounding, so this is in f32.
+            let [product, quotient] = [*score as f32 * job.repetition_penalty, *score as f32 / job.repetition_penalty];
+            *score = (product.min(quotient) - penalty.amount).into();
+        }
+        for (token, score) in scores.iter_mut().enumerate().filter(|_| job.mask >= 0) {
+            if masks[job.mask as usize * op.masks.stride() + token / 32] & (1 << (token % 32)) == 0 {
+                *score = f64::NEG_INFINITY;
+            }
+        }
+        let mut order: Vec<_> = (0..scores.len()).collect();
+        order.sort_by(|&one, &other| scores[other].partial_cmp(&scores[one]).unwrap());
+        for (place, &token) in order.iter().enumerate().take(job.count as usize) {
+            best_tokens.set(row, place, token as f64);
+            best_scores.set(row, place, scores[token]);
+        }
+        if job.inverse_temperature > 0.0 {
+            let weight = |score: &f64| ((score - scores[order[0]]) * f64::from(job.inverse_temperature)).exp();
+            totals.set(row, 0, scores.iter().map(weight).sum());
+        }
+        all_scores.set_from(row, 0, &scores);
+    }
+    [all_scores, best_tokens, best_scores, totals].into_iter().try_for_each(Grid::save)
+}
+
+pub fn difference(op: &Difference) -> Result<()> {
+    let (minuend, subtrahend) = (Grid::read(&op.minuend)?, Grid::read(&op.subtrahend)?);
+    let (mut output, mut norms) = (Grid::read(&op.output)?, Grid::read(&op.norms)?);
+    for row in 0..op.output.rows() {
+        let differences: Vec<_> =
+            (0..op.output.cols()).map(|col| minuend.at(row, col) - subtrahend.at(row, col)).collect();
+        output.set_from(row, 0, &differences);
+        norms.set(row, 0, differences.iter().map(|difference| difference.abs()).sum());
+    }
+    output.save().and(norms.save())
 }
 
 pub fn rotations(op: &Rotations) -> Result<()> {
