@@ -73,6 +73,18 @@ fn usable_kernels(report: &str) -> [BTreeSet<&str>; 2] {
     [&all - &left_out, left_out]
 }
 
+/// The registers and spills of each kernel for Hopper in ptxas's report, as Rust.
+fn resources(report: &str) -> String {
+    let entry = |section: &str| {
+        let number_before = |words| section.split_once(words)?.0.rsplit(' ').next()?.parse::<u32>().ok();
+        let (kernel, _) = section.split_once("' for 'sm_90a'")?;
+        let spilled = number_before(" bytes spill stores")? + number_before(" bytes spill loads")?;
+        let registers = number_before(" registers")?;
+        Some(format!("Resources {{ kernel: {kernel:?}, registers: {registers}, spilled_bytes: {spilled} }},"))
+    };
+    report.split("Compiling entry function '").filter_map(entry).collect()
+}
+
 /// Returns the module's entry in the embedded list. `shared` is when a header or this script last changed.
 fn compile(
     nvcc: &Path,
@@ -106,7 +118,7 @@ fn compile(
     if !left_out.is_empty() {
         println!("cargo::warning=this nvcc compiles these kernels badly, so they are left out: {}", left_out.join(" "));
     }
-    let lists = format!("kernels: &{kernels:?}, left_out: &{left_out:?}");
+    let lists = format!("kernels: &{kernels:?}, left_out: &{left_out:?}, resources: &[{}]", resources(&report));
     Ok(format!(
         "Module {{ name: {name:?}, hopper_only: {hopper_only}, {lists}, fatbin: include_bytes!({fatbin:?}) }},\n"
     ))

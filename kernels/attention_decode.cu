@@ -11,7 +11,8 @@ struct DecodeParams {
 };
 
 // Each warp streams its own pages through its own slots, with no barrier between them.
-template <int SIZE, int WARPS> struct AttentionDecode {
+// In the last merge a thread takes MERGED columns at a time.
+template <int SIZE, int WARPS, int MERGED = 1> struct AttentionDecode {
   using Params = DecodeParams;
   using Page = KvTile<SIZE, PAGE_TOKENS>;
   static constexpr int THREADS = 32 * WARPS, STAGES = 2, PAGES_PER_WARP = 4, SPLIT_PAGES = WARPS * PAGES_PER_WARP;
@@ -23,17 +24,21 @@ template <int SIZE, int WARPS> struct AttentionDecode {
   static constexpr int QUERY_STRIDE = SIZE + 8;  // padded against bank conflicts
   static constexpr Geometry GEOMETRY{THREADS, SPLIT_PAGES, PARTIAL, WARPS * WARP_BYTES};
 
-  // One column of `count` partial results that lie `stride` floats apart, as (output, reference, sum).
-  template <class T> DEVICE static float3 merge(const T* partial, int count, int stride, int column) {
-    float3 merged{0, Softmax::LOWEST, 0};
+  // COLUMNS neighbouring columns of `count` partial results that lie `stride` floats apart.
+  template <int COLUMNS> struct Merged {
+    float outputs[COLUMNS] = {}, top = Softmax::LOWEST, sum = 0;
+
+    template <class T> DEVICE Merged(const T* partial, int count, int stride, int column) {
 #pragma unroll 4
-    for (int i = 0; i < count; ++i, partial += stride) {
-      const float output = partial[column], top = partial[SIZE], sum = partial[SIZE + 1];
-      const float most = fmaxf(merged.y, top), older = exp2_approx(merged.y - most), newer = exp2_approx(top - most);
-      merged = {merged.x * older + output * newer, most, merged.z * older + sum * newer};
+      for (int i = 0; i < count; ++i, partial += stride) {
+        const float own_top = partial[SIZE], own_sum = partial[SIZE + 1];
+        const float most = fmaxf(top, own_top), older = exp2_approx(top - most), newer = exp2_approx(own_top - most);
+#pragma unroll
+        for (int j = 0; j < COLUMNS; ++j) outputs[j] = fmaf(outputs[j], older, partial[column + j] * newer);
+        top = most, sum = fmaf(sum, older, own_sum * newer);
+      }
     }
-    return merged;
-  }
+  };
 
   // A warp's share of a split: every WARPS-th page.
   struct Pages {
@@ -154,11 +159,11 @@ template <int SIZE, int WARPS> struct AttentionDecode {
     bf16* output = p.output[sequence.queries.start] + blockIdx.y * p.group * SIZE;
     for (int i = threadIdx.x; i < p.group * SIZE; i += THREADS) {
       const int head = i / SIZE, column = i % SIZE;
-      const float3 merged = merge(warp_partials() + head * PARTIAL, WARPS, WARP_BYTES / 4, column);
+      const Merged<1> merged(warp_partials() + head * PARTIAL, WARPS, WARP_BYTES / 4, column);
       float* partial = split_partials + blockIdx.x * split_floats + head * PARTIAL;
-      if (splits == 1) output[i] = bf16(merged.x / merged.z);
-      else partial[column] = merged.x;
-      if (splits > 1 && column == 0) partial[SIZE] = merged.y, partial[SIZE + 1] = merged.z;
+      if (splits == 1) output[i] = bf16(merged.outputs[0] / merged.sum);
+      else partial[column] = merged.outputs[0];
+      if (splits > 1 && column == 0) partial[SIZE] = merged.top, partial[SIZE + 1] = merged.sum;
     }
     if (splits == 1) return;
 
@@ -171,9 +176,11 @@ template <int SIZE, int WARPS> struct AttentionDecode {
       __threadfence();
     }
     if (!__syncthreads_or(last)) return;
-    for (int i = threadIdx.x; i < p.group * SIZE; i += THREADS) {
-      const float3 merged = merge<volatile float>(split_partials + i / SIZE * PARTIAL, splits, split_floats, i % SIZE);
-      output[i] = bf16(merged.x / merged.z);
+    for (int i = MERGED * threadIdx.x; i < p.group * SIZE; i += MERGED * THREADS) {
+      const volatile float* partials = split_partials + i / SIZE * PARTIAL;
+      const Merged<MERGED> merged(partials, splits, split_floats, i % SIZE);
+#pragma unroll
+      for (int j = 0; j < MERGED; ++j) output[i + j] = bf16(merged.outputs[j] / merged.sum);
     }
   }
 };
@@ -183,3 +190,4 @@ KERNEL(attention_decode_64, 2, AttentionDecode<64, 8>)
 KERNEL(attention_decode_72, 3, AttentionDecode<72, 4>)
 KERNEL(attention_decode_80, 3, AttentionDecode<80, 4>)
 KERNEL(attention_decode_128, 3, AttentionDecode<128, 4>)
+KERNEL(attention_decode_128_wide_merge, 3, AttentionDecode<128, 4, 4>)

@@ -9,8 +9,8 @@ struct PictureJob {
   }
 };
 
-template <int K> struct Forward : Transform<K> {
-  using T = Transform<K>;
+template <class T> struct Forward : T {
+  static constexpr int K = T::K;
   DEVICE static void run(const SpectralParams& p) {
     const auto job = *reinterpret_cast<const PictureJob*>(p.jobs[blockIdx.y]);
     const auto read = [&](const Cell& cell, auto& tile) {
@@ -27,8 +27,8 @@ template <int K> struct Forward : Transform<K> {
   }
 };
 
-template <int K> struct Inverse : Transform<K> {
-  using T = Transform<K>;
+template <class T> struct Inverse : T {
+  static constexpr int K = T::K;
   DEVICE static void run(const SpectralParams& p) {
     const auto job = *reinterpret_cast<const PictureJob*>(p.jobs[blockIdx.y]);
     const auto read = [&](const Cell& cell, auto& tile) {
@@ -45,10 +45,14 @@ template <int K> struct Inverse : Transform<K> {
   }
 };
 
-#define BLOCK(side)                                  \
-  KERNEL(block_dct_forward_##side, 4, Forward<side>) \
-  KERNEL(block_dct_inverse_##side, side == 8 ? 5 : 4, Inverse<side>)
+#define BLOCK(side)                                             \
+  KERNEL(block_dct_forward_##side, 4, Forward<Transform<side>>) \
+  KERNEL(block_dct_inverse_##side, side == 8 ? 5 : 4, Inverse<Transform<side>>)
 BLOCK(2)
 BLOCK(4)
 BLOCK(8)
 BLOCK(16)
+// These give a thread half as much of a tile, so that twice as many warps fit an SM.
+KERNEL(block_dct_inverse_8_retiled, 16, Inverse<Transform<8, 4>>)
+KERNEL(block_dct_forward_16_retiled, 4, Forward<Transform<16, 2>>)
+KERNEL(block_dct_inverse_16_retiled, 4, Inverse<Transform<16, 2>>)

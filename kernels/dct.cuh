@@ -32,11 +32,13 @@ struct Cell {
   }
 };
 
-template <int K> struct Transform {
-  // Beyond 8 x 8 a tile does not fit a thread, so each warp of a block reads four of its columns and makes four rows.
-  static constexpr int ROWS = K <= 8 ? K : 4, PARTS = ceil_div(K, ROWS), LANES = PARTS > 1 ? 32 : 128;
-  // Small tiles go several to a thread, to keep enough loads in flight.
-  static constexpr int CELLS = K <= 2 ? 4 : 1;
+// Beyond 8 x 8 a tile does not fit a thread, so each warp of a block reads four of its columns and makes four rows.
+// Small tiles go several to a thread, to keep enough loads in flight.
+template <int SIDE
+, int THREAD_ROWS = (SIDE <= 8 ? SIDE : 4), int THREAD_CELLS = (SIDE <= 2 ? 4 : 1) > struct Transform {
+  static constexpr int K = SIDE
+  , ROWS = THREAD_ROWS, CELLS = THREAD_CELLS;
+  static constexpr int PARTS = ceil_div(K, ROWS), LANES = PARTS > 1 ? 32 : 128;
   // An even tile is whole tokens, and is read as their 2 x 2 patches.
   static constexpr int PATCH = K % 2 ? 1 : 2;
   static constexpr Geometry GEOMETRY{LANES * PARTS, 1, LANES * CELLS};

@@ -28,8 +28,8 @@ template <int K> struct Place {
   }
 };
 
-template <int K> struct BandToTokens : Transform<K> {
-  using T = Transform<K>;
+template <class T> struct BandToTokens : T {
+  static constexpr int K = T::K;
   DEVICE static void run(const SpectralParams& p) {
     const auto job = *reinterpret_cast<const StepJob*>(p.jobs[blockIdx.y]);
     const auto read = [&](const Cell& cell, auto& tile) {
@@ -61,8 +61,8 @@ DEVICE float norm_ratio(const float* guided, const float* null, int features, fl
   return after > 0 ? sqrtf(before / after) : 0;
 }
 
-template <int K> struct EulerStep : Transform<K> {
-  using T = Transform<K>;
+template <class T> struct EulerStep : T {
+  static constexpr int K = T::K;
   static constexpr int PATCHES = K / T::PATCH;
 
   DEVICE static void run(const SpectralParams& p) {
@@ -98,7 +98,11 @@ template <int K> struct EulerStep : Transform<K> {
   }
 };
 
-#define SIDE(side)                                     \
-  KERNEL(band_to_tokens_##side, 4, BandToTokens<side>) \
-  KERNEL(euler_step_##side, side > 6 ? 2 : 4, EulerStep<side>)
+#define SIDE(side)                                                \
+  KERNEL(band_to_tokens_##side, 4, BandToTokens<Transform<side>>) \
+  KERNEL(euler_step_##side, side > 6 ? 2 : 4, EulerStep<Transform<side>>)
 EVERY_SIDE(SIDE)
+// The smallest tile with twice the loads in flight, and the largest with twice as many warps to an SM.
+KERNEL(band_to_tokens_2_retiled, 4, BandToTokens<Transform<2, 2, 8>>)
+KERNEL(band_to_tokens_16_retiled, 3, BandToTokens<Transform<16, 2>>)
+KERNEL(euler_step_16_retiled, 3, EulerStep<Transform<16, 2>>)

@@ -11,14 +11,21 @@ struct Gemm {
   Lookup gate;
 };
 
-// A convolution's output pixel (y, x) meets the input at ((y, x) * stride + tap - padding) >> shift.
+// As in src/backend/ops/mod.rs. A convolution is one GEMM for each phase, whose rows are `row_width` pixels to a line.
+// Row (y, x) meets the input at (y, x) * stride + tap + phase - padding. A phase is a pixel of a 2 x 2 cell, and only a
+// convolution that `doubles` the picture has more than the first.
 struct Window {
-  int channels, height, width, output_width, stride, padding, shift;
+  int channels, height, width, row_width, stride, padding, doubles;
+  DEVICE int taps() const { return doubles ? 4 : 9; }
+  DEVICE int2 offset(int phase, int tap) const {
+    const int line = doubles ? tap / 2 : tap / 3;
+    return {tap - line * (3 - doubles) + phase % 2 - padding, line + phase / 2 - padding};
+  }
 };
 
 struct LinearParams {
-  Gemm gemms[2];  // an absent second one has no rows
-  int outputs, inputs;
+  Gemm gemms[2];        // an absent second one has no rows
+  int outputs, inputs;  // the inputs of one phase, if it is a convolution
   Activation activation;
   int accumulate, f32_output;
   Window window;

@@ -4,7 +4,8 @@
 #include "ptx/mma.cuh"
 
 // A block computes BM x BN outputs, each warp WARP_ROWS x 32 of them, from a ring of STAGES tiles that are 64 inputs
-// deep. With CONVOLUTION it gathers each input tile from the pixels around its own, so no im2col matrix ever exists.
+// deep. With CONVOLUTION it gathers each input tile from the pixels around its own, so no im2col matrix ever exists,
+// and the grid's third axis is the phase.
 template <int BM, int BN, int WARP_ROWS, int STAGES, bool CONVOLUTION = false> struct LinearMma {
   using Params = LinearParams;
   static constexpr int BK = 64, SLABS = WARP_ROWS / 16, WARPS_ACROSS = BN / 32;
@@ -25,29 +26,37 @@ template <int BM, int BN, int WARP_ROWS, int STAGES, bool CONVOLUTION = false> s
     }
   }
 
-  // Where the first tap of each of this thread's tile rows lies.
+  // Where each of this thread's tile rows lies in the input.
   struct Pixels {
     short2 corners[BM * 8 / THREADS];
     DEVICE Pixels(const Window& window, int first_row) {
 #pragma unroll
       for (int pass = 0; CONVOLUTION && pass < BM * 8 / THREADS; ++pass) {
         const int pixel = first_row + pass * THREADS / 8 + threadIdx.x / 8;
-        corners[pass] = {short(pixel % window.output_width * window.stride - window.padding),
-                         short(pixel / window.output_width * window.stride - window.padding)};
+        corners[pass] = {short(pixel % window.row_width * window.stride),
+                         short(pixel / window.row_width * window.stride)};
       }
     }
     DEVICE void load_tile(u32 target, const Window& window, Matrix<const bf16> source, int step) const {
       const int column = step * BK + threadIdx.x % 8 * 8, tap = column / window.channels,
                 channel = column % window.channels;
+      const int2 offset = window.offset(blockIdx.z, tap);
 #pragma unroll
       for (int pass = 0; pass < BM * 8 / THREADS; ++pass) {
-        const u32 x = (corners[pass].x + tap % 3) >> window.shift, y = (corners[pass].y + tap / 3) >> window.shift;
-        const bool inside = tap < 9 && x < window.width && y < window.height;
+        const u32 x = corners[pass].x + offset.x, y = corners[pass].y + offset.y;
+        const bool inside = tap < window.taps() && x < window.width && y < window.height;
         const u32 place = target + swizzled(pass * THREADS / 8 + threadIdx.x / 8, threadIdx.x % 8 * 16);
         copy_async(place, inside ? source[y * window.width + x] + channel : source.data, inside ? 16 : 0);
       }
     }
   };
+
+  // A row past the end stays past the end.
+  DEVICE static int output_row(const Window& window, int row) {
+    if (!CONVOLUTION || !window.doubles) return row;
+    const int line = row / window.width * 2 + blockIdx.z / 2;
+    return (line * window.width + row % window.width) * 2 + blockIdx.z % 2;
+  }
 
   DEVICE static void run(const Params& p) {
     const int first_tiles = ceil_div(p.gemms[0].output.rows, BM), second = blockIdx.x >= first_tiles;
@@ -57,14 +66,16 @@ template <int BM, int BN, int WARP_ROWS, int STAGES, bool CONVOLUTION = false> s
               warp_left = warp % WARPS_ACROSS * 32;
     const auto stage = [](int step) { return shared_base() + step % STAGES * STAGE_BYTES; };
     const auto load_weights = [&](int step) {
-      load_tile<BN, true>(stage(step) + BM * 128, gemm.weight, left, step, p.inputs);
+      Matrix<const bf16> weight = gemm.weight;
+      if constexpr (CONVOLUTION) weight.data += blockIdx.z * p.inputs;
+      load_tile<BN, true>(stage(step) + BM * 128, weight, left, step, p.inputs);
     };
     const Pixels pixels(p.window, top);
     const auto load_inputs = [&](int step) {
       if constexpr (CONVOLUTION) pixels.load_tile(stage(step), p.window, gemm.input, step);
       else load_tile<BM, false>(stage(step), gemm.input, top, step, p.inputs);
     };
-    const auto row_of = [&](int i) { return top + warp_top + 8 * i + lane / 4; };
+    const auto row_of = [&](int i) { return output_row(p.window, top + warp_top + 8 * i + lane / 4); };
 
     for (int step = 0; step < min(steps, STAGES - 1); ++step) load_weights(step);
     const Epilogue epilogue(p, gemm, left + warp_left + lane % 4 * 8);

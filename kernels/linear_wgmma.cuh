@@ -1,6 +1,8 @@
 // Linear on Hopper. Persistent: one block per SM, in which one thread issues TMA loads and two warpgroups run wgmma.
 // Both GEMMs of an op are tiles of one queue.
 #pragma once
+#include <type_traits>
+
 #include "linear.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/tma.cuh"
@@ -27,13 +29,18 @@ enum Finish { PLAIN, GELU, GATED_UNIT, ROW_GATE, QUANTISED_GELU, ROTATED };
 
 constexpr int TILE_ROWS = 128;
 
+// The operand of a GEMM whose quantised rows have one scale each. Its sums stay in the tensor cores to the end.
+enum class row_scaled_e4m3 : uint8_t {};
+
 struct Tile {
   int gemm, top, left;
 };
 
 // A layout says where a tile's operands and results lie. This one is for plain matrices.
 struct Matrices {
-  static constexpr int RUN = 256;  // a tile's outputs are neighbours in runs of this many
+  static constexpr int RUN = 256;                        // a tile's outputs are neighbours in runs of this many
+  static constexpr bool HALF_STEPS = false;              // whether the second half of every other step is zeros
+  static constexpr int SHARED_BYTES = MAX_SHARED_BYTES;  // the most that the kernel takes; the rest is L1
   DEVICE static int output(const LinearParams&, int left, int tile_column) { return left + tile_column; }
   DEVICE static int rows(const LinearParams& op, int gemm) { return op.gemms[gemm].input.rows; }
   DEVICE static int steps(const LinearParams& op, int depth) { return ceil_div(op.inputs, depth); }
@@ -54,14 +61,14 @@ struct Matrices {
 template <class Operand, int BN, int CLUSTER, bool PINGPONG, Finish FINISH, class Layout = Matrices>
 struct LinearWgmma {
   using Params = WgmmaParams;
-  static constexpr bool FP8 = sizeof(Operand) == 1;
+  static constexpr bool FP8 = sizeof(Operand) == 1, PROMOTED = std::is_same_v<Operand, e4m3>;
   static constexpr int BM = TILE_ROWS, BK = 128 / sizeof(Operand);
   static constexpr int SLABS = PINGPONG ? 2 : 1;  // a slab is one wgmma's 64 rows
   static constexpr int SUMS_PER_OUTPUT = FINISH == GATED_UNIT ? 2 : 1, OUT_COLS = BN / SUMS_PER_OUTPUT;
   // A warp stores boxes of 16 x BOX_COLS; narrower ones leave more registers to a large accumulator.
   static constexpr int BOX_COLS = OUT_COLS % 64 == 0 && SLABS * BN <= 256 ? 64 : OUT_COLS % 32 == 0 ? 32 : 16;
   static constexpr int BOX_BYTES = 16 * BOX_COLS * 2, STAGING_BYTES = 8 * 2 * BOX_BYTES, STAGE_BYTES = (BM + BN) * 128;
-  using Loads = Ring<(MAX_SHARED_BYTES - STAGING_BYTES - 256) / STAGE_BYTES, STAGE_BYTES, CLUSTER>;
+  using Loads = Ring<(Layout::SHARED_BYTES - STAGING_BYTES - 256) / STAGE_BYTES, STAGE_BYTES, CLUSTER>;
   static constexpr int STORE_COLS = FINISH == QUANTISED_GELU ? SCALE_BLOCK : BOX_COLS;
   static constexpr int WEIGHT_ROWS = BN / CLUSTER < Layout::RUN ? BN / CLUSTER : Layout::RUN;
   static constexpr int SHARED_BYTES = Loads::DATA_BYTES + STAGING_BYTES + Loads::BARRIER_BYTES;
@@ -102,23 +109,29 @@ struct LinearWgmma {
     ring.drain(load);
   }
 
+  // Multiplies the first BYTES of each row of a stage.
+  template <int BYTES>
+  DEVICE static void multiply_step(const Loads& ring, u32 load, int step, int first_row, Sums& sums) {
+    ring.wait(load);
+    const Descriptor a = k_major(ring.slot(load) + first_row * 128), w = k_major(ring.slot(load) + BM * 128);
+    wgmma_fence();
+#pragma unroll
+    for (int byte = 0; byte < BYTES; byte += 32)
+#pragma unroll
+      for (int slab = 0; slab < SLABS; ++slab)
+        wgmma<Operand>(sums[slab], a + (slab * 64 * 128 + byte), w + byte, step > 0 || byte > 0);
+    wgmma_commit();
+    wgmma_wait<1>();  // the previous step has finished, and this one keeps the tensor cores busy
+    if (step > 0) ring.release(load - 1);
+  }
+
   // Returns with the last step still running.
   DEVICE static void multiply(const Loads& ring, u32 load, int steps, int first_row, Sums& sums) {
     int step = 0;
 #pragma unroll 1
     do {
-      ring.wait(load);
-      const Descriptor a = k_major(ring.slot(load) + first_row * 128), w = k_major(ring.slot(load) + BM * 128);
-      wgmma_fence();
-#pragma unroll
-      for (int byte = 0; byte < 128; byte += 32)
-#pragma unroll
-        for (int slab = 0; slab < SLABS; ++slab)
-          wgmma<Operand>(sums[slab], a + (slab * 64 * 128 + byte), w + byte, step > 0 || byte > 0);
-      wgmma_commit();
-      wgmma_wait<1>();  // the previous step has finished, and this one keeps the tensor cores busy
-      if (step > 0) ring.release(load - 1);
-      ++load;
+      multiply_step<128>(ring, load++, step, first_row, sums);
+      if constexpr (Layout::HALF_STEPS) multiply_step<64>(ring, load++, ++step, first_row, sums);
     } while (++step < steps);
   }
 
@@ -166,11 +179,11 @@ struct LinearWgmma {
     }
   };
 
-  // The bias of such a pair, and the scale of its e4m3 weights.
+  // The bias of such a pair, and the scale of its e4m3 weights unless scale_both has applied that.
   struct Affine {
     float2 scale, bias;
     DEVICE static Affine of(const Gemm& gemm, const Pairs& pair_of, int group) {
-      return {FP8 ? pair_of(gemm.scale.data, group) : float2{1, 1},
+      return {PROMOTED ? pair_of(gemm.scale.data, group) : float2{1, 1},
               gemm.bias ? pair_of(gemm.bias.data, group) : float2{}};
     }
     DEVICE float2 operator()(const float* sums) const {
@@ -231,9 +244,9 @@ struct LinearWgmma {
     }
   }
 
-  // Like finish, with a box for each block of scales.
-  DEVICE static void finish_quantised(const Params& p, const Tile& tile, int top, const Sums& sums, u32 staging,
-                                      u32& boxes) {
+  // Like finish for one slab, with a box for each block of scales.
+  DEVICE static void finish_quantised(const Params& p, const Tile& tile, int top, const float (&sums)[BN / 2],
+                                      u32 staging, u32& boxes) {
     static_assert(BN % SCALE_BLOCK == 0 && BOX_BYTES == 16 * SCALE_BLOCK);
     const Gemm& gemm = p.op.gemms[tile.gemm];
     const Pairs pair_of(p.op, tile.left);
@@ -245,7 +258,7 @@ struct LinearWgmma {
       float values[SCALE_BLOCK / 2];
 #pragma unroll
       for (int i = 0; i < SCALE_BLOCK / 4; ++i) {
-        const float2 value = Affine::of(gemm, pair_of, left / 8 + i / 2)(sums[0] + left / 2 + 2 * i);
+        const float2 value = Affine::of(gemm, pair_of, left / 8 + i / 2)(sums + left / 2 + 2 * i);
         const bool inside = column + i / 2 * 8 < output.width;
         values[2 * i] = gelu_tanh(inside ? value.x : 0), values[2 * i + 1] = gelu_tanh(inside ? value.y : 0);
       }
@@ -280,12 +293,17 @@ struct LinearWgmma {
             gate_rows[i] = *gemm.gate.index[min(top + i / 2 * 64 + i % 2 * 8 + lane / 4, gemm.input.rows - 1)];
         prefetch_l1(gemm.gate.table[gate_rows[0]] + ahead);
       }
-      if constexpr (FINISH == ROTATED) Layout::prefetch_norm(p, tile, top);
+      if constexpr (FINISH == ROTATED) Layout::prefetch(p, tile, top);
 
       Sums sums;
-      if constexpr (FP8) {
-        multiply_promoted(ring, turn * steps, steps, first_row, {gemm.input.as<e4m3>(), p.op.inputs}, top, sums);
+      const QuantisedRows input{gemm.input.as<e4m3>(), p.op.inputs};
+      if constexpr (PROMOTED) {
+        multiply_promoted(ring, turn * steps, steps, first_row, input, top, sums);
       } else {
+        float row_scales[2 * SLABS];
+#pragma unroll
+        for (int i = 0; FP8 && i < 2 * SLABS; ++i)
+          row_scales[i] = *input.scales(min(top + i / 2 * 64 + i % 2 * 8 + lane / 4, gemm.input.rows - 1));
         if (PINGPONG && turn > 0) barrier_sync(1 + group, 256);
         multiply(ring, turn * steps, steps, first_row, sums);
         if (PINGPONG && index + stride < tiles) barrier_arrive(2 - group, 256);
@@ -293,13 +311,31 @@ struct LinearWgmma {
         ring.release((turn + 1) * steps - 1);
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
-        if (gemm.scale) scale_columns(p.op, gemm, tile.left, sums);
+        if constexpr (FP8) scale_both(p.op, tile, row_scales, sums);
+        else if (gemm.scale) scale_columns(p.op, gemm, tile.left, sums);
       }
-      if constexpr (FINISH == QUANTISED_GELU) finish_quantised(p, tile, top, sums, staging, boxes);
-      else if constexpr (FINISH == ROTATED) Layout::template finish<LinearWgmma>(p, tile, top, sums, staging, boxes);
-      else finish(p, tile, top, sums, gate_rows, staging, boxes);
+      if constexpr (FINISH == QUANTISED_GELU) {
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) finish_quantised(p, tile, top + 64 * slab, sums[slab], staging, boxes);
+      } else if constexpr (FINISH == ROTATED) {
+        Layout::template finish<LinearWgmma>(p, tile, top, sums, staging, boxes);
+      } else {
+        finish(p, tile, top, sums, gate_rows, staging, boxes);
+      }
     }
     tma_store_wait<0>();  // shared memory must outlive the stores that read it
+  }
+
+  // The loads are volatile, or ptxas would issue all of them first and spill the sums.
+  DEVICE static void scale_both(const LinearParams& op, const Tile& tile, const float (&rows)[2 * SLABS], Sums& sums) {
+#pragma unroll
+    for (int group = 0; group < BN / 8; ++group) {
+      const int column = min(Layout::output(op, tile.left, 8 * group) + lane_index() % 4 * 2, op.outputs - 2);
+      const volatile float* pair = op.gemms[tile.gemm].scale.data + column;
+      const float columns[2] = {pair[0], pair[1]};
+#pragma unroll
+      for (int i = 0; i < 4 * SLABS; ++i) sums[i / 4][4 * group + i % 4] *= rows[i / 2] * columns[i % 2];
+    }
   }
 
   DEVICE static void scale_columns(const LinearParams& op, const Gemm& gemm, int left, Sums& sums) {

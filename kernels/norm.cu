@@ -9,8 +9,11 @@ struct NormParams {
   float epsilon;
 };
 
+// ROW_SCALE writes quantised rows in which all blocks have the same scale.
+enum Output { BF16, BLOCK_SCALES, ROW_SCALE };
+
 // TEAM threads share a row, with up to VECTORS groups of eight elements each.
-template <int TEAM, int VECTORS, bool QUANTISED = false> struct Norm {
+template <int TEAM, int VECTORS, Output OUTPUT = BF16> struct Norm {
   using Params = NormParams;
   static constexpr int THREADS = TEAM > 128 ? TEAM : 128;
   static_assert(TEAM <= 32 || TEAM == THREADS);
@@ -26,6 +29,18 @@ template <int TEAM, int VECTORS, bool QUANTISED = false> struct Norm {
       __syncthreads();
       return lane_sum<TEAM / 32>(partial[threadIdx.x % (TEAM / 32)]);
     }
+  }
+
+  DEVICE static float row_scale(float largest) {
+    static_assert(TEAM == THREADS);
+    __shared__ float partial[TEAM / 32];
+    const float own = block_scale<32>(largest);
+    if (lane_index() == 0) partial[threadIdx.x / 32] = own;
+    __syncthreads();
+    float scale = 0;
+#pragma unroll
+    for (int warp = 0; warp < TEAM / 32; ++warp) scale = fmaxf(scale, partial[warp]);
+    return scale;
   }
 
   DEVICE static void run(const Params& p) {
@@ -55,10 +70,12 @@ template <int TEAM, int VECTORS, bool QUANTISED = false> struct Norm {
       if (column(i / 8) < p.width) squares = fmaf(centred, centred, squares);
     }
     const float inverse = inverse_rms(team_sum<1>(squares), p.width, p.epsilon);
+    const auto quantised = [&] { return QuantisedRows{p.output.as<e4m3>(), p.width}; };
+    float largest = 0;
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       const bool inside = column(v) < p.width && wanted <= row;
-      if (!inside && !QUANTISED) break;  // a scale takes whole warps
+      if (!inside && OUTPUT != BLOCK_SCALES) break;  // a scale takes whole warps
       if (v > 0 && inside) fetch(v);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[v][i] = fmaf(values[v][i] * inverse, scales[i], shifts[i]);
@@ -66,8 +83,15 @@ template <int TEAM, int VECTORS, bool QUANTISED = false> struct Norm {
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[v][i] = silu(values[v][i]);
       }
-      if constexpr (QUANTISED) store_quantised({p.output.as<e4m3>(), p.width}, row, column(v), inside, values[v]);
+      if constexpr (OUTPUT == ROW_SCALE) largest = fmaxf(largest, largest_magnitude(values[v]));
+      else if constexpr (OUTPUT == BLOCK_SCALES) store_quantised(quantised(), row, column(v), inside, values[v]);
       else values[v].store(p.output[row] + column(v));
+    }
+    if constexpr (OUTPUT == ROW_SCALE) {
+      const float shared_scale = row_scale(largest);
+#pragma unroll
+      for (int v = 0; v < VECTORS; ++v)
+        if (column(v) < p.width) store_scaled(quantised(), row, column(v), values[v], shared_scale);
     }
   }
 };
@@ -80,7 +104,8 @@ KERNEL(norm_8192, 2, Norm<512, 2>)
 KERNEL(norm_96, 8, Norm<4, 3>)
 KERNEL(norm_192, 8, Norm<8, 3>)
 KERNEL(norm_384, 8, Norm<16, 3>)
-KERNEL(norm_128_quantised, 8, Norm<16, 1, true>)
-KERNEL(norm_512_quantised, 8, Norm<32, 2, true>)
-KERNEL(norm_3072_quantised, 8, Norm<128, 3, true>)
-KERNEL(norm_8192_quantised, 2, Norm<512, 2, true>)
+KERNEL(norm_128_quantised, 8, Norm<16, 1, BLOCK_SCALES>)
+KERNEL(norm_512_quantised, 8, Norm<32, 2, BLOCK_SCALES>)
+KERNEL(norm_3072_quantised, 8, Norm<128, 3, BLOCK_SCALES>)
+KERNEL(norm_8192_quantised, 2, Norm<512, 2, BLOCK_SCALES>)
+KERNEL(norm_3072_quantised_row_scale, 6, Norm<128, 3, ROW_SCALE>)

@@ -15,8 +15,11 @@ template <int N> DEVICE void hadamard(float (&values)[N]) {
 
 // A norm needs a whole head in one tile, and tiles of 192 are the fastest. So a tile is a query or key head and then
 // half a value head, of which there are just as many. With CODES, queries and keys are written as HeadCodes.
-template <bool CODES> struct HeadTiles : Matrices {
+// With PREFETCH, a tile's 64 KB of rotations come to L1 while its GEMM runs, and a stage of the ring makes room for
+// them.
+template <bool CODES, bool PREFETCH> struct HeadTiles : Matrices {
   static constexpr int SIZE = 128, COLUMNS = SIZE + SIZE / 2, RUN = 32;
+  static constexpr int SHARED_BYTES = PREFETCH ? 195 * 1024 : MAX_SHARED_BYTES;
 
   DEVICE static int output(const LinearParams& op, int left, int tile_column) {
     const int head = u32(left) / COLUMNS;
@@ -33,8 +36,14 @@ template <bool CODES> struct HeadTiles : Matrices {
   DEVICE static const float* norm_weights(const WgmmaParams& p, const Tile& tile, int qkv_row) {
     return p.rotate.norm[qkv_row] + (has_queries(p, tile) ? 0 : SIZE);
   }
-  DEVICE static void prefetch_norm(const WgmmaParams& p, const Tile& tile, int top) {
+  DEVICE static void prefetch(const WgmmaParams& p, const Tile& tile, int top) {
     prefetch_l1(norm_weights(p, tile, qkv_row(p.op, tile, top)) + 4 * lane_index());
+    if constexpr (PREFETCH) {
+      constexpr int SECTOR = 32 / sizeof(float);
+      const float* turns = p.rotate.rotations[qkv_row(p.op, tile, top + lane_index() / 2)] + lane_index() % 2 * SECTOR;
+#pragma unroll
+      for (int column = 0; column < SIZE; column += 2 * SECTOR) prefetch_l1(turns + column);
+    }
   }
 
   // For one of a lane's two rows of a slab. Its pairs lie four sums apart, and the lanes of a quad share the head.
@@ -137,8 +146,8 @@ template <bool CODES> struct HeadTiles : Matrices {
   }
 };
 
-template <class Operand, int CLUSTER, bool CODES> using Qkv =
-    LinearWgmma<Operand, HeadTiles<CODES>::COLUMNS, CLUSTER, sizeof(Operand) == 2, ROTATED, HeadTiles<CODES>>;
+template <class Operand, int CLUSTER, bool CODES, bool PREFETCH = false, class Layout = HeadTiles<CODES, PREFETCH>>
+using Qkv = LinearWgmma<Operand, Layout::COLUMNS, CLUSTER, !std::is_same_v<Operand, e4m3>, ROTATED, Layout>;
 
 KERNEL(qkv_wgmma_192x1, 1, Qkv<bf16, 1, false>)
 KERNEL(qkv_wgmma_192x2, 1, Qkv<bf16, 2, false>)
@@ -146,3 +155,7 @@ KERNEL(qkv_fp8_wgmma_192x1, 1, Qkv<e4m3, 1, false>)
 KERNEL(qkv_fp8_wgmma_192x2, 1, Qkv<e4m3, 2, false>)
 KERNEL(qkv_fp8_wgmma_192x1_codes, 1, Qkv<e4m3, 1, true>)
 KERNEL(qkv_fp8_wgmma_192x2_codes, 1, Qkv<e4m3, 2, true>)
+KERNEL(qkv_fp8_wgmma_192x2_prefetch, 1, Qkv<e4m3, 2, false, true>)
+KERNEL(qkv_fp8_wgmma_192x2_prefetch_codes, 1, Qkv<e4m3, 2, true, true>)
+KERNEL(qkv_fp8_wgmma_row_scale_192x2, 1, Qkv<row_scaled_e4m3, 2, false>)
+KERNEL(qkv_fp8_wgmma_row_scale_192x2_codes, 1, Qkv<row_scaled_e4m3, 2, true>)

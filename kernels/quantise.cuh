@@ -20,16 +20,24 @@ template <int LANES> DEVICE float block_scale(float largest) {
   return fmaxf(largest, 1e-30f) * (1 / E4M3_MAX);
 }
 
-// Whole warps call it, and neighbouring lanes hold neighbouring columns.
-DEVICE void store_quantised(const QuantisedRows& output, int row, int column, bool inside, const Floats<8>& values) {
+DEVICE float largest_magnitude(const Floats<8>& values) {
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i]));
-  const float scale = block_scale<SCALE_BLOCK / 8>(inside ? largest : 0), inverse = __fdividef(1, scale);
-  if (!inside) return;
+  return largest;
+}
+
+DEVICE void store_scaled(const QuantisedRows& output, int row, int column, const Floats<8>& values, float scale) {
+  const float inverse = __fdividef(1, scale);
   const auto pair = [&](int i) { return pack_e4m3(values[2 * i] * inverse, values[2 * i + 1] * inverse); };
   *reinterpret_cast<uint2*>(output.codes[row] + column) = {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
   if (column % SCALE_BLOCK == 0) output.scales(row)[column / SCALE_BLOCK] = scale;
+}
+
+// Whole warps call it, and neighbouring lanes hold neighbouring columns.
+DEVICE void store_quantised(const QuantisedRows& output, int row, int column, bool inside, const Floats<8>& values) {
+  const float scale = block_scale<SCALE_BLOCK / 8>(inside ? largest_magnitude(values) : 0);
+  if (inside) store_scaled(output, row, column, values, scale);
 }
 
 // Quantises a warp's accumulator of 16 x SCALE_BLOCK into a swizzled box. Returns the scales of the lane's two rows.

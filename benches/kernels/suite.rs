@@ -221,8 +221,9 @@ impl Suite {
         let convolutions = same.into_iter().chain(doubling).map(|(channels, outputs, side, resample)| {
             let window = |side| Window { size: [side; 2], resample };
             let case = |side| ConvolutionCase { window: window(side), channels, outputs, accumulate: false };
-            let (pixels, weights) = (window(side).output_size()[0].pow(2), Window::TAPS * channels * outputs);
-            let bytes = 2 * weights + (side * side * channels + pixels * outputs) * self.activation;
+            let (pixels, weights) = (window(side).output_size()[0].pow(2), window(side).taps() * channels * outputs);
+            let bytes =
+                2 * window(side).phases() * weights + (side * side * channels + pixels * outputs) * self.activation;
             let family = if resample == Resample::Double { "vae_upsampling" } else { "vae_convolution" };
             Benchmark::new(
                 format!("{family}/{channels}_{side}x{side}"),

@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parents[2]
 FIXTURES, GOLDEN = ROOT / "tests" / "fixtures", ROOT / "tests" / "golden"
 COMMAND = Path(sys.executable).with_name("specflow")
 LAKE = "SFF\nHHF\nFFG"
+# The fixtures are from PyTorch in f32.
+os.environ["SPECFLOW_CPU_DTYPE"] = "float32"
 
 
 @pytest.fixture(scope="module")

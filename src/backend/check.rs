@@ -126,7 +126,8 @@ impl Checker {
         let (outputs, inputs) = (first.weight.outputs, first.weight.inputs);
         let gated = op.activation == Activation::SwiGlu;
         ensure!(!gated || outputs.is_multiple_of(2 * GATED_GROUP), "SwiGLU needs whole groups");
-        let whole_taps = inputs.is_multiple_of(8 * Window::TAPS);
+        let taps = op.window.map_or(1, |window| window.phases() * window.taps());
+        let whole_taps = inputs.is_multiple_of(8 * taps);
         ensure!(op.window.is_none() || op.gemms.len() == 1 && whole_taps, "a convolution is one GEMM of whole taps");
         let short = |window: Window| window.size.iter().chain(&window.output_size()).all(|&side| side < 1 << 15);
         ensure!(op.window.is_none_or(short), "the sides of a convolution must fit 16 bits");
@@ -135,7 +136,7 @@ impl Checker {
         for gemm @ Gemm { input, weight, output, gate } in &op.gemms {
             ensure!((weight.outputs, weight.inputs) == (outputs, inputs), "the weights differ in shape");
             let (input_rows, channels, rows) = op.window.map_or((input.rows(), inputs, input.rows()), |window| {
-                (window.size.iter().product(), inputs / Window::TAPS, window.output_size().iter().product())
+                (window.size.iter().product(), inputs / taps, window.output_size().iter().product())
             });
             ensure!(weight.quantised == first.weight.quantised, "only one of the weights is quantised");
             if weight.quantised {
@@ -229,6 +230,10 @@ impl Checker {
                     .into_iter()
                     .try_for_each(|matrix| self.activations(matrix, rows, width))?;
                 shape(norms, DType::F32, rows, 1)
+            }
+            Op::Levels(Levels { pixels, output }) => {
+                aligned(pixels, DType::F32, pixels.rows(), 3)?;
+                shape(output, DType::I32, pixels.rows(), 1)
             }
             Op::TopK(op) => top_k(op),
             Op::Argmax(op) => {

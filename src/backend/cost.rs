@@ -29,7 +29,7 @@ fn linear(op: &Linear) -> (String, usize, usize) {
             + bytes(&gemm.output) * (1 + usize::from(op.accumulate))
     };
     let shape = format!("{} x {outputs} x {inputs}", rows.iter().map(usize::to_string).collect::<Vec<_>>().join("+"));
-    (shape, 2 * rows.iter().sum::<usize>() * outputs * inputs, op.gemms.iter().map(moved).sum())
+    (shape, 2 * rows.iter().sum::<usize>() * outputs * inputs / op.phases(), op.gemms.iter().map(moved).sum())
 }
 
 /// `per_coefficient` and `per_pixel` are bytes; `points` is the size of the transform.
@@ -70,6 +70,7 @@ pub(super) fn cost(op: &Op, device: &Device) -> Result<OpCost> {
         Op::Argmax(op) => ("argmax", (matrix(&op.logits), 0, bytes(&op.logits))),
         Op::TopK(op) => ("top_k", (matrix(&op.logits), 0, 2 * bytes(&op.logits))),
         Op::Difference(op) => ("difference", (matrix(&op.output), 0, 3 * bytes(&op.output))),
+        Op::Levels(op) => ("levels", (matrix(&op.pixels), 0, bytes(&op.pixels) + bytes(&op.output))),
         Op::Rotate(op) => {
             let moved = op.heads.query_width() + op.heads.kv_width() / if op.append.is_some() { 1 } else { 2 };
             ("rotate", (matrix(&op.qkv), 0, 2 * op.qkv.rows() * moved * element + bytes(&op.rotations)))

@@ -12,9 +12,12 @@ use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
 use super::check::check;
+use super::instruments::Label;
 use super::ops::{Op, Quantise};
 use super::tuning::OpLog;
-use super::{Backend, DType, KernelChoice, KernelSet, Program, Quantization, Tensor, Variant, cpu, cuda, dry_run};
+use super::{
+    Backend, DType, KernelChoice, KernelSet, Precision, Program, Quantization, Tensor, Variant, cpu, cuda, dry_run,
+};
 
 /// Rows of floats start this many elements apart, or a multiple, so that kernels can move 16 bytes at a time.
 pub const ROW_ALIGNMENT: usize = 8;
@@ -36,10 +39,11 @@ impl DeviceId {
     pub fn open_with(self, choice: &KernelChoice) -> Result<Device> {
         match self {
             Self::Cpu => {
-                ensure!(*choice == KernelChoice::default(), "CUDA kernels were chosen, but the device is the CPU");
-                Ok(Device::cpu())
+                let plain = KernelChoice { dtype: choice.dtype, ..KernelChoice::default() };
+                ensure!(*choice == plain, "CUDA kernels were chosen, but the device is the CPU");
+                Ok(Device::cpu_in(choice.dtype.for_cpu()?))
             }
-            Self::Cuda(ordinal) => Ok(Device::new(cuda::Cuda::open(ordinal, choice)?)),
+            Self::Cuda(ordinal) => Ok(Device::new(cuda::open(ordinal, choice)?)),
         }
     }
 }
@@ -62,8 +66,13 @@ impl Device {
         Self { backend: Rc::new(backend), ..self.clone() }
     }
 
+    /// The CPU in f32, which is the oracle.
     pub fn cpu() -> Self {
-        Self::new(cpu::Cpu::new())
+        Self::cpu_in(Precision::Float32)
+    }
+
+    pub fn cpu_in(precision: Precision) -> Self {
+        Self::new(cpu::Cpu::new(cpu::Dot::choose(precision)))
     }
 
     /// The first visible card, with the fastest kernels that it can run.
@@ -130,6 +139,11 @@ impl Device {
 
     pub fn activation_type(&self) -> DType {
         self.backend.activation_type()
+    }
+
+    /// What its GEMMs multiply: never [`Precision::Auto`].
+    pub fn precision(&self) -> Precision {
+        self.backend.precision()
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
@@ -231,22 +245,25 @@ impl Device {
     }
 
     pub fn compile(&self, ops: Vec<Op>) -> Result<Program> {
-        ops.iter().try_for_each(|op| check(op, self.activation_type()))?;
-        if let Some((log, cuda)) = self.log.as_ref().zip(self.backend.as_cuda()) {
-            ops.iter().for_each(|op| log.note(op, cuda.candidates(op)));
-        }
-        let (mut runnable, mut scratch) = (Vec::new(), HashMap::new());
-        for op in ops {
-            match (&op, self.variants(&op).first().and_then(|variant| variant.kernel)) {
-                (Op::Fused(pair), None) => runnable.extend(pair.parts()),
-                (_, None) if self.backend.as_cuda().is_some() => {
-                    runnable.extend(self.quantising_apart(op, &mut scratch)?)
-                }
-                _ => runnable.push(op),
+        self.compile_labelled(ops.into_iter().map(|op| (op, Label::default())).collect())
+    }
+
+    /// Profiles show each op's label.
+    pub fn compile_labelled(&self, labelled: Vec<(Op, Label)>) -> Result<Program> {
+        let (mut ops, mut labels, mut scratch) = (Vec::new(), Vec::new(), HashMap::new());
+        for (op, label) in labelled {
+            check(&op, self.activation_type())?;
+            if let Some((log, cuda)) = self.log.as_ref().zip(self.backend.as_cuda()) {
+                log.note(&op, cuda.candidates(&op));
             }
+            match (&op, self.variants(&op).first().and_then(|variant| variant.kernel)) {
+                (Op::Fused(pair), None) => ops.extend(pair.parts()),
+                (_, None) if self.backend.as_cuda().is_some() => ops.extend(self.quantising_apart(op, &mut scratch)?),
+                _ => ops.push(op),
+            }
+            labels.resize(ops.len(), label);
         }
-        let ops = runnable;
-        Ok(Program { device: self.clone(), executable: self.backend.compile(&ops)?, ops })
+        Ok(Program { device: self.clone(), executable: self.backend.compile(&ops)?, ops, labels })
     }
 
     /// For an op whose kernels that write quantised rows are all missing: it writes plain rows, which are then quantised.

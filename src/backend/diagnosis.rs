@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::cuda::{self, Cuda, Listing, Module, Verdicts};
-use super::{Availability, Device};
+use super::cuda::{self, Listing, Module, Verdicts};
+use super::{Availability, Device, DeviceId, Precision};
 
 #[derive(Serialize)]
 pub struct Diagnosis {
@@ -13,6 +13,8 @@ pub struct Diagnosis {
     /// What `--device auto` picks.
     pub device: &'static str,
     pub device_name: String,
+    /// What its GEMMs multiply.
+    pub dtype: Precision,
     pub free_bytes: usize,
     /// The GPU's highest, of its cores and of its memory.
     pub clocks_mhz: Option<[u32; 2]>,
@@ -36,9 +38,9 @@ impl Diagnosis {
     pub fn run(recheck: bool) -> Result<Self> {
         let has_gpu = matches!(Availability::probe(), Availability::Ready);
         if has_gpu && recheck {
-            Cuda::forget_verdicts(0)?;
+            cuda::forget_verdicts(0)?;
         }
-        Self::of(&if has_gpu { Device::cuda()? } else { Device::cpu() })
+        Self::of(&if has_gpu { DeviceId::Cuda(0) } else { DeviceId::Cpu }.open()?)
     }
 
     pub fn of(device: &Device) -> Result<Self> {
@@ -59,6 +61,7 @@ impl Diagnosis {
             clocks_mhz: cuda.map(|cuda| cuda.card.clocks_mhz),
             device: device.kind(),
             device_name: device.name(),
+            dtype: device.precision(),
             free_bytes: device.free_bytes()?,
             gpu,
             driver: cuda::driver_version().ok().map(|(major, minor)| format!("{major}.{minor}")),

@@ -64,8 +64,8 @@ impl Backend for DryRun {
         Ok(())
     }
 
-    fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize) -> Result<Tensor> {
-        device.matrix(rows, inputs)
+    fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize, dtype: DType) -> Result<Tensor> {
+        device.zeros(dtype, rows.len(), inputs)
     }
 
     fn compile(&self, _: &[Op]) -> Result<Box<dyn Executable>> {

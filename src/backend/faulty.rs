@@ -26,7 +26,7 @@ pub struct Faults(Arc<Mutex<State>>);
 
 impl Faults {
     pub fn device(&self) -> Device {
-        Device::new(Faulty { cpu: Cpu::new(), faults: self.clone() })
+        Device::new(Faulty { cpu: Cpu::new(None), faults: self.clone() })
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -111,8 +111,8 @@ impl Backend for Faulty {
         self.cpu.copy(source, target)
     }
 
-    fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize) -> Result<Tensor> {
-        self.cpu.pack(device, rows, inputs)
+    fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize, dtype: DType) -> Result<Tensor> {
+        self.cpu.pack(device, rows, inputs, dtype)
     }
 
     fn compile(&self, ops: &[Op]) -> Result<Box<dyn Executable>> {

@@ -88,10 +88,16 @@ pub fn quantised_cols(width: usize) -> usize {
 }
 
 pub fn quantise_row(values: &[f32], row: &mut [u8]) {
+    quantise_row_with(values, row, |block| scale_of(block.iter().copied()));
+}
+
+/// `scale_for` gives the scale of each block.
+#[inline(always)]
+pub fn quantise_row_with(values: &[f32], row: &mut [u8], scale_for: impl Fn(&[f32]) -> f32) {
     let (codes, scales) = row.split_at_mut(values.len());
     let blocks = values.chunks(SCALE_BLOCK).zip(codes.chunks_mut(SCALE_BLOCK));
     for ((values, codes), stored) in blocks.zip(scales.as_chunks_mut().0) {
-        let scale = scale_of(values.iter().copied());
+        let scale = scale_for(values);
         encode_scaled(values.iter().copied(), scale, codes);
         *stored = scale.to_le_bytes();
     }

@@ -1,5 +1,6 @@
 //! Process-wide switches for profilers, and the record of every op that runs while one is on.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,18 +11,45 @@ pub const MAX_RECORDED_OPS: usize = 1 << 20;
 static EAGER: AtomicBool = AtomicBool::new(false);
 static RECORDING: Mutex<Option<Vec<OpRecord>>> = Mutex::new(None);
 
+thread_local! {
+    static PHASE: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+/// Where in a network an op lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Label {
+    pub module: &'static str,
+    /// Its number, if the module is a list of layers.
+    pub layer: Option<usize>,
+}
+
 /// One run of one op.
 #[derive(Clone, Debug)]
 pub struct OpRecord {
     /// The thread that drives its device.
     pub thread: String,
+    pub phase: String,
+    pub label: Label,
     pub kernel: String,
+    /// The file that the kernel is in.
+    pub source: String,
     pub shape: String,
     pub start: Instant,
     pub duration: Duration,
     pub flops: f64,
     /// The least that it must read and write.
     pub bytes: f64,
+}
+
+/// Names the ops that this thread runs next. Until the result is dropped it is also an NVTX range.
+pub fn enter_phase(phase: impl std::fmt::Debug) -> nvtx::RangeGuard {
+    let name = format!("{phase:?}");
+    PHASE.set(name.to_lowercase());
+    nvtx::range!("{name}")
+}
+
+pub(super) fn current_phase() -> String {
+    PHASE.with_borrow(String::clone)
 }
 
 /// From now on kernels are launched one by one, with no graphs and no PDL, so that a profiler sees each alone.

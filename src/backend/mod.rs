@@ -14,6 +14,7 @@ pub(crate) mod faulty;
 pub mod fp8;
 pub mod instruments;
 pub mod ops;
+mod precision;
 mod program;
 mod tensor;
 mod tuning;
@@ -29,6 +30,7 @@ pub use device::{Device, DeviceId, ROW_ALIGNMENT};
 pub use diagnosis::Diagnosis;
 pub use fp8::Quantization;
 use ops::Op;
+pub use precision::Precision;
 pub use program::Program;
 use tensor::Memory;
 pub use tensor::{DType, Tensor};
@@ -38,6 +40,8 @@ pub use tuning::{TunedShape, Tuning};
 struct OpTiming {
     op: usize,
     kernel: Option<String>,
+    /// The file that its kernel is in.
+    source: String,
     start: Instant,
     duration: Duration,
 }
@@ -62,6 +66,11 @@ trait Backend {
 
     fn activation_type(&self) -> DType;
 
+    /// Never [`Precision::Auto`].
+    fn precision(&self) -> Precision {
+        if self.activation_type() == DType::F32 { Precision::Float32 } else { Precision::Bfloat16 }
+    }
+
     /// What holds a quantised weight: e4m3, or bf16, in which those values are exact. Fails if it cannot run them.
     fn quantised_weight_type(&self) -> Result<DType>;
 
@@ -85,8 +94,9 @@ trait Backend {
     /// Copies the extent of `source` to `target`, which is as long and lies apart from it.
     fn copy(&self, source: &Tensor, target: &Tensor) -> Result<()>;
 
-    /// Makes [`ops::Weight::packed`] from `rows` as [`Device::matrix`] takes them.
-    fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize) -> Result<Tensor>;
+    /// Makes [`ops::Weight::packed`] from `rows` as [`Device::matrix`] takes them. They are f32 only for a backend
+    /// of that precision, and else bf16.
+    fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize, dtype: DType) -> Result<Tensor>;
 
     /// Only CUDA has kernel variants, and so only CUDA fuses ops. Any other backend's `compile` gets the parts.
     fn as_cuda(&self) -> Option<&cuda::Cuda> {

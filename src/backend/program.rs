@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::cost::cost;
-use super::instruments::{self, OpRecord};
+use super::instruments::{self, Label, OpRecord};
 use super::ops::Op;
 use super::{Device, Executable};
 
@@ -14,6 +14,8 @@ pub struct Program {
     pub(super) device: Device,
     /// They keep alive all that the executable points to.
     pub(super) ops: Vec<Op>,
+    /// One for each op.
+    pub(super) labels: Vec<Label>,
     pub(super) executable: Box<dyn Executable>,
 }
 
@@ -29,7 +31,10 @@ impl Program {
             let (kernel, start, duration) = (timing.kernel.unwrap_or(cost.name.into()), timing.start, timing.duration);
             Ok(OpRecord {
                 thread: thread.clone(),
+                phase: instruments::current_phase(),
+                label: self.labels[timing.op],
                 kernel,
+                source: timing.source,
                 shape: cost.shape,
                 start,
                 duration,

@@ -101,6 +101,12 @@ impl Tensor {
         Self { rows: self.extent(), cols: 1, stride: 1, ..self.clone() }
     }
 
+    /// The same rows, with a column for each byte.
+    pub(super) fn as_bytes(&self) -> Self {
+        let [offset, cols, stride] = [self.offset, self.cols, self.stride].map(|count| count * self.dtype.bytes());
+        Self { dtype: DType::E4m3, offset, cols, stride, ..self.clone() }
+    }
+
     /// The floats whose bits an i32 table holds.
     pub fn bits_as_f32(&self) -> Self {
         assert_eq!(self.dtype, DType::I32);

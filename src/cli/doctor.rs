@@ -1,6 +1,6 @@
 //! `specflow doctor`.
 
-use crate::backend::Diagnosis;
+use crate::backend::{Diagnosis, Precision};
 use anyhow::Result;
 use indicatif::HumanBytes;
 
@@ -24,6 +24,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let Diagnosis { version, device, device_name, free_bytes, driver, nvcc, gpu, .. } = &diagnosis;
     print(format_args!("specflow {version}"))?;
     print(format_args!("device   {device}: {device_name}, {} free", HumanBytes(*free_bytes as u64)))?;
+    print(format_args!("GEMMs    {}", if diagnosis.dtype == Precision::Float32 { "float32" } else { "bfloat16" }))?;
     print(format_args!("GPU      {gpu}"))?;
     print(format_args!("driver   {}", driver.as_ref().map_or("none".into(), |version| format!("CUDA {version}"))))?;
     let Some(nvcc) = nvcc else { return print("kernels  CPU only: built without nvcc") };

@@ -4,10 +4,11 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::{Target, Workload};
-use crate::backend::{DeviceId, Diagnosis, Quantization};
-use crate::engine::{Engine, FlowSettings, Model};
+use super::{Target, Workload, median};
+use crate::backend::{DeviceId, Diagnosis, Precision, Quantization};
+use crate::engine::{FlowSettings, Model};
 
 /// Buffers grow in the first run, a pass may be planned again in the second, and it is captured in the third.
 const WARM_UP_RUNS: usize = 3;
@@ -21,6 +22,13 @@ pub struct Figure {
     pub max: f64,
 }
 
+impl Figure {
+    pub(super) fn of(name: &str, times: impl Iterator<Item = f64> + Clone) -> Self {
+        let (min, max) = (times.clone().fold(f64::INFINITY, f64::min), times.clone().fold(0.0, f64::max));
+        Self { name: name.into(), median: median(times), min, max }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Benchmark {
     pub target: Target,
@@ -32,7 +40,10 @@ pub struct Benchmark {
     pub random_weights: bool,
     #[serde(default)]
     pub quantization: Quantization,
-    pub settings: serde_json::Value,
+    /// What the GEMMs multiplied. Older files do not say.
+    #[serde(default)]
+    pub dtype: Option<Precision>,
+    pub settings: Value,
     pub runs: usize,
     /// The target's own comes first.
     pub figures: Vec<Figure>,
@@ -48,7 +59,7 @@ pub struct Benchmark {
 }
 
 impl Benchmark {
-    /// Fails unless it timed this work. The device, the kernels and the quantization are what a comparison may vary.
+    /// Fails unless it timed this work. A comparison may vary the device, the kernels and the precision.
     pub fn check_same_work(
         &self,
         target: Target,
@@ -62,8 +73,15 @@ impl Benchmark {
         let has_same_controller = self.controller.is_none() || self.controller == model.manifest.controller;
         ensure!(has_same_controller, "it timed another controller");
         let settings = serde_json::to_value(flow)?;
-        for (name, value) in self.settings.as_object().into_iter().flatten().filter(|(name, _)| *name != "seed") {
-            ensure!(settings[name] == *value, "its `{name}` is {value}, and this run's is {}", settings[name]);
+        let names = [&self.settings, &settings].into_iter().filter_map(Value::as_object).flat_map(|all| all.keys());
+        for name in names.filter(|name| *name != "seed") {
+            // A build that lacks a setting works as if it were off.
+            let is_off = |value: &Value| matches!(value, Value::Null | Value::Bool(false));
+            let (theirs, ours) = (&self.settings[name], &settings[name]);
+            ensure!(
+                theirs == ours || is_off(theirs) && is_off(ours),
+                "its `{name}` is {theirs}, and this run's is {ours}"
+            );
         }
         Ok(())
     }
@@ -71,51 +89,36 @@ impl Benchmark {
     pub fn run(
         target: Target,
         workload: &Workload,
-        model: Model,
+        model: &Model,
         flow: &FlowSettings,
         device: DeviceId,
         runs: usize,
     ) -> Result<Self> {
-        let controller = model.manifest.controller.clone();
-        let (model, limits) = workload.prepare(target, model);
-        let load = || Engine::load(&device.open()?, &model, limits);
-        let mut kernels = Vec::new();
-        let samples = if target == Target::Load {
-            let start = |_| {
-                let began = Instant::now();
-                let mut engine = load()?;
-                workload.run(target, &mut engine, flow, || {})?;
-                let milliseconds = 1e3 * began.elapsed().as_secs_f64();
-                kernels = engine.device().kernels_used();
-                Ok(vec![("first token", milliseconds)])
-            };
-            (0..runs).map(start).collect::<Result<Vec<_>>>()?
-        } else {
-            let mut engine = load()?;
-            let samples = (0..WARM_UP_RUNS + runs).map(|_| workload.run(target, &mut engine, flow, || {}));
-            let samples = samples.collect::<Result<Vec<_>>>()?.split_off(WARM_UP_RUNS);
-            kernels = engine.device().kernels_used();
-            samples
-        };
-        ensure!(!samples.is_empty(), "a benchmark needs at least one run");
-        let figure = |(index, (name, _)): (usize, &(&str, f64))| {
-            let mut values: Vec<f64> = samples.iter().map(|sample| sample[index].1).collect();
-            values.sort_by(f64::total_cmp);
-            Figure {
-                name: (*name).into(),
-                median: (values[(runs - 1) / 2] + values[runs / 2]) / 2.0,
-                min: values[0],
-                max: values[runs - 1],
+        let (mut samples, mut kernels) = (Vec::new(), Vec::new());
+        for _ in 0..if target == Target::Load { runs } else { 1 } {
+            let (began, device) = (Instant::now(), device.open()?);
+            let mut run = workload.load(target, &device, model, flow)?;
+            if target == Target::Load {
+                run(|| {})?;
+                samples.push(vec![("first token", 1e3 * began.elapsed().as_secs_f64())]);
+            } else {
+                samples =
+                    (0..WARM_UP_RUNS + runs).map(|_| run(|| {})).collect::<Result<Vec<_>>>()?.split_off(WARM_UP_RUNS);
             }
-        };
+            kernels = device.kernels_used();
+        }
+        ensure!(!samples.is_empty(), "a benchmark needs at least one run");
+        let figure =
+            |(index, (name, _)): (usize, &(&str, f64))| Figure::of(name, samples.iter().map(|sample| sample[index].1));
         let machine = Diagnosis::of(&device.open()?)?;
         Ok(Self {
             target,
             workload: workload.clone(),
             model: model.folder.to_string(),
-            controller,
+            controller: model.manifest.controller.clone(),
             random_weights: model.manifest.random_weights,
             quantization: model.quantization,
+            dtype: Some(machine.dtype),
             settings: serde_json::to_value(flow)?,
             runs,
             figures: samples[0].iter().enumerate().map(figure).collect(),

@@ -1,10 +1,12 @@
-//! Recorded ops, summed by kernel and shape and held against the roofline.
+//! Recorded ops, summed by place, kernel and shape and held against the roofline.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use itertools::Itertools;
 use serde::Serialize;
 
+use super::median;
 use crate::backend::instruments::OpRecord;
 use crate::backend::ops::{Activation, Linear, Op, Quantise};
 use crate::backend::{DType, Device, Quantization, fp8};
@@ -46,11 +48,19 @@ impl Ceilings {
     }
 }
 
+/// Its counts and times are those of one run.
 #[derive(Clone, Debug, Serialize)]
 pub struct KernelRow {
+    pub phase: String,
+    /// A part of a network, with the numbers of its layers: `mmdit.blocks.0-59`.
+    pub layer: String,
     pub kernel: String,
+    /// The file that the kernel is in.
+    pub source: String,
     pub shape: String,
     pub calls: usize,
+    pub flops: f64,
+    pub bytes: f64,
     pub milliseconds: f64,
     /// Beyond the time that the ceilings allow.
     pub lost_milliseconds: f64,
@@ -58,36 +68,64 @@ pub struct KernelRow {
     pub gigabytes_per_second: f64,
 }
 
+impl KernelRow {
+    /// `calls` are alike, and each comes with its seconds.
+    fn new(calls: &[(&OpRecord, f64)]) -> Self {
+        let OpRecord { phase, label, kernel, source, shape, .. } = calls[0].0.clone();
+        let layers = ranges(calls.iter().filter_map(|(record, _)| record.label.layer).collect());
+        let sum = |value: fn(&(&OpRecord, f64)) -> f64| calls.iter().map(value).sum::<f64>();
+        let (flops, bytes, seconds) =
+            (sum(|call| call.0.flops), sum(|call| call.0.bytes), sum(|call| call.1).max(1e-9));
+        Self {
+            phase,
+            layer: if layers.is_empty() { label.module.into() } else { format!("{}.{layers}", label.module) },
+            kernel,
+            source,
+            shape,
+            calls: calls.len(),
+            flops,
+            bytes,
+            milliseconds: 1e3 * seconds,
+            lost_milliseconds: 0.0,
+            tflops: flops / seconds / 1e12,
+            gigabytes_per_second: bytes / seconds / 1e9,
+        }
+    }
+}
+
+/// As in `0-3,7`.
+fn ranges(numbers: BTreeSet<usize>) -> String {
+    let describe = |run: &[usize]| [run[0], run[run.len() - 1]].iter().dedup().join("-");
+    Vec::from_iter(numbers).chunk_by(|one, next| one + 1 == *next).map(describe).join(",")
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Profile {
     pub device: String,
     pub quantization: Quantization,
+    pub runs: usize,
     pub ceilings: Ceilings,
     /// The most time lost comes first.
     pub kernels: Vec<KernelRow>,
 }
 
 impl Profile {
-    pub fn new(records: &[OpRecord], device: String, quantization: Quantization, ceilings: Ceilings) -> Self {
-        let mut groups: BTreeMap<_, Vec<&OpRecord>> = BTreeMap::new();
-        records.iter().for_each(|record| groups.entry((&record.kernel, &record.shape)).or_default().push(record));
-        let row = |((kernel, shape), records): ((&String, &String), Vec<&OpRecord>)| {
-            let sum = |value: fn(&OpRecord) -> f64| records.iter().map(|record| value(record)).sum::<f64>();
-            let (seconds, tflop, gigabytes) =
-                (sum(|op| op.duration.as_secs_f64()).max(1e-9), sum(|op| op.flops) / 1e12, sum(|op| op.bytes) / 1e9);
-            let floor = (tflop / ceilings.tflops).max(gigabytes / ceilings.gigabytes_per_second);
-            KernelRow {
-                kernel: kernel.clone(),
-                shape: shape.clone(),
-                calls: records.len(),
-                milliseconds: 1e3 * seconds,
-                lost_milliseconds: 1e3 * (seconds - floor).max(0.0),
-                tflops: tflop / seconds,
-                gigabytes_per_second: gigabytes / seconds,
-            }
-        };
-        let mut kernels: Vec<_> = groups.into_iter().map(row).collect();
+    /// Each op gets its median time over the `runs`. A kernel that beats the ceiling of FLOPs raises it.
+    pub fn new(runs: &[Vec<OpRecord>], device: &Device, mut ceilings: Ceilings) -> Result<Self> {
+        let is_like_first = |run: &Vec<OpRecord>| run.iter().map(|op| &op.shape).eq(runs[0].iter().map(|op| &op.shape));
+        ensure!(!runs.is_empty() && runs.iter().all(is_like_first), "the runs did not repeat the same ops");
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (index, record @ OpRecord { phase, label, kernel, shape, .. }) in runs[0].iter().enumerate() {
+            let seconds = median(runs.iter().map(|run| run[index].duration.as_secs_f64()));
+            groups.entry((phase, label.module, kernel, shape)).or_default().push((record, seconds));
+        }
+        let mut kernels: Vec<_> = groups.values().map(|calls| KernelRow::new(calls)).collect();
+        ceilings.tflops = kernels.iter().map(|row| row.tflops).fold(ceilings.tflops, f64::max);
+        for row in &mut kernels {
+            let share = (row.tflops / ceilings.tflops).max(row.gigabytes_per_second / ceilings.gigabytes_per_second);
+            row.lost_milliseconds = row.milliseconds * (1.0 - share).max(0.0);
+        }
         kernels.sort_by(|one, other| other.lost_milliseconds.total_cmp(&one.lost_milliseconds));
-        Self { device, quantization, ceilings, kernels }
+        Ok(Self { device: device.name(), quantization: device.quantization(), runs: runs.len(), ceilings, kernels })
     }
 }

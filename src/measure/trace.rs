@@ -11,7 +11,7 @@ pub fn write_trace(output: impl Write, records: &[OpRecord]) -> Result<()> {
     let (mut output, mut rows) = (BufWriter::new(output), Vec::new());
     let origin = records.iter().map(|record| record.start).min();
     write!(output, "[{}", json!({"ph": "M", "pid": 0, "name": "process_name", "args": {"name": "specflow"}}))?;
-    for OpRecord { thread, kernel, shape, start, duration, flops, bytes } in records {
+    for OpRecord { thread, phase, label, kernel, source, shape, start, duration, flops, bytes } in records {
         let row = rows.iter().position(|known| *known == thread).unwrap_or(rows.len());
         if row == rows.len() {
             rows.push(thread);
@@ -22,7 +22,7 @@ pub fn write_trace(output: impl Write, records: &[OpRecord]) -> Result<()> {
             )?;
         }
         let [at, length] = [*start - origin.unwrap_or(*start), *duration].map(|time| time.as_nanos() as f64 / 1e3);
-        let details = json!({"shape": shape, "flops": flops, "bytes": bytes});
+        let details = json!({"phase": phase, "module": label.module, "layer": label.layer, "source": source, "shape": shape, "flops": flops, "bytes": bytes});
         write!(
             output,
             ",\n{}",

@@ -6,6 +6,9 @@ use anyhow::{Result, bail, ensure};
 use image::{Rgb, RgbImage};
 use serde::{Deserialize, Serialize};
 
+use super::view::View;
+use crate::backend::Device;
+use crate::backend::instruments::enter_phase;
 use crate::engine::*;
 
 /// What the chat template and the newlines add to a query and one thought.
@@ -20,7 +23,7 @@ pub enum Target {
     Flow,
     /// One step of an edit with one reference picture
     Edit,
-    /// The controller reading a text and a picture
+    /// The controller reading a text, and a picture if it can see
     Prefill,
     /// One token of the controller
     Decode,
@@ -57,9 +60,36 @@ fn digits(count: usize) -> String {
     "0123456789".chars().cycle().take(count).collect()
 }
 
+/// Milliseconds by name, the target's own first.
+pub type Times = Vec<(&'static str, f64)>;
+
+/// Runs the batch once. It calls its argument when the part that is timed begins.
+pub type Runner<'a> = Box<dyn FnMut(fn()) -> Result<Times> + 'a>;
+
 impl Workload {
-    /// Leaves out the networks that the target does not need. Pictures keep the size that is asked for.
-    pub fn prepare(&self, target: Target, mut model: Model) -> (Model, Limits) {
+    /// Leaves out the networks that the target does not need.
+    pub fn load<'a>(
+        &'a self,
+        target: Target,
+        device: &Device,
+        model: &Model,
+        flow: &'a FlowSettings,
+    ) -> Result<Runner<'a>> {
+        if target == Target::Vae {
+            let mut view = View::load(device, model, flow, &self.picture(&model.manifest), self.batch)?;
+            return Ok(Box::new(move |on_start| {
+                on_start();
+                let (began, _phase) = (Instant::now(), enter_phase(format_args!("View")));
+                view.run().map(|()| vec![("view", 1e3 * began.elapsed().as_secs_f64())])
+            }));
+        }
+        let (model, limits) = self.prepare(target, model.clone());
+        let mut engine = Engine::load(device, &model, limits)?;
+        Ok(Box::new(move |on_start| self.run(target, &mut engine, flow, on_start)))
+    }
+
+    /// Pictures keep the size that is asked for.
+    fn prepare(&self, target: Target, mut model: Model) -> (Model, Limits) {
         model.manifest.workspace_area = None;
         let model = match target {
             Target::Hop | Target::Load => model,
@@ -90,7 +120,8 @@ impl Workload {
         })
     }
 
-    fn work(&self, target: Target, manifest: &Manifest, flow: &FlowSettings) -> Result<Work> {
+    fn work(&self, target: Target, engine: &Engine, flow: &FlowSettings) -> Result<Work> {
+        let manifest = engine.manifest();
         let (picture, [text_tokens, new_tokens]) =
             (self.picture(manifest), [self.text_tokens, self.new_tokens].map(|count| count as usize));
         ensure!(
@@ -122,7 +153,7 @@ impl Workload {
                     .filter(|&area| picture.width() * picture.height() > area)
                     .map(|area| fit(&picture, area));
                 let turn = GenerateRequest::new(
-                    vec![shrunk.unwrap_or(picture)],
+                    Vec::from_iter(engine.sees_pictures().then(|| shrunk.unwrap_or(picture))),
                     condition,
                     Sampling { temperature: 0.0, ..Sampling::default() },
                     1,
@@ -135,17 +166,10 @@ impl Workload {
         })
     }
 
-    /// Runs the batch once, and returns named milliseconds, the target's own first. A hop runs from the end of one
-    /// thought to the end of the next. `on_start` is called when the part that is timed begins.
-    pub fn run(
-        &self,
-        target: Target,
-        engine: &mut Engine,
-        flow: &FlowSettings,
-        on_start: impl FnOnce(),
-    ) -> Result<Vec<(&'static str, f64)>> {
+    /// A hop runs from the end of one thought to the end of the next.
+    fn run(&self, target: Target, engine: &mut Engine, flow: &FlowSettings, on_start: fn()) -> Result<Times> {
         for _ in 0..self.batch {
-            engine.submit(self.work(target, engine.manifest(), flow)?);
+            engine.submit(self.work(target, engine, flow)?);
         }
         let (mut thoughts_to_skip, mut on_start) = (if target == Target::Hop { self.batch } else { 0 }, Some(on_start));
         let (mut began, mut before) = (Instant::now(), engine.busy_seconds());

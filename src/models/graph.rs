@@ -5,6 +5,7 @@ use std::hash::Hash;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::backend::instruments::Label;
 use crate::backend::ops::{Activation, Fused, Gather, Linear, Op, Quantise, Weight};
 use crate::backend::{DType, Device, Program, ROW_ALIGNMENT, Tensor, fp8};
 
@@ -27,7 +28,8 @@ pub struct Graph<'a> {
     pub streams_weights: bool,
     device: &'a Device,
     scratch: &'a mut Scratch,
-    ops: Vec<Op>,
+    ops: Vec<(Op, Label)>,
+    label: Label,
     tables: Option<Tensor>,
     outgrown_bytes: usize,
 }
@@ -83,14 +85,24 @@ impl Graph<'_> {
         Ok(tables)
     }
 
-    pub fn push(&mut self, op: Op) {
-        self.ops.push(op);
+    /// Says where the ops that are recorded next lie, for profiles.
+    pub fn label(&mut self, module: &'static str, layer: Option<usize>) {
+        self.label = Label { module, layer };
+    }
+
+    pub fn push(&mut self, mut op: Op) {
+        if let (Op::Linear(linear), Some((Op::Norm(norm), _))) = (&mut op, self.ops.last()) {
+            let written = norm.output.address()..norm.output.address() + norm.output.bytes() as u64;
+            let reads_it = linear.gemms.iter().all(|gemm| written.contains(&gemm.input.address()));
+            linear.reads_norm = reads_it && norm.output.dtype() == DType::E4m3;
+        }
+        self.ops.push((op, self.label));
     }
 
     /// Makes a [`Fused`] pair of the last two ops.
     pub fn fuse(&mut self) -> Result<()> {
         let (second, first) = (self.ops.pop(), self.ops.pop());
-        let pair = first.zip(second).and_then(|(first, second)| Fused::of(first, second));
+        let pair = first.zip(second).and_then(|((first, _), (second, _))| Fused::of(first, second));
         pair.map(|pair| self.push(pair.into())).context("the last two ops make no pair")
     }
 
@@ -168,6 +180,7 @@ impl<Key: Hash + Eq + Clone, Ports> Passes<Key, Ports> {
                 device: &self.device,
                 scratch: &mut self.scratch,
                 ops: Vec::new(),
+                label: Label::default(),
                 tables: None,
                 outgrown_bytes: 0,
             };
@@ -175,7 +188,7 @@ impl<Key: Hash + Eq + Clone, Ports> Passes<Key, Ports> {
             if self.compiled.len() == MAX_PASSES || graph.outgrown_bytes > MAX_OUTGROWN_BYTES {
                 self.compiled.clear();
             }
-            let program = self.device.compile(graph.ops)?;
+            let program = self.device.compile_labelled(graph.ops)?;
             self.compiled
                 .insert(key.clone(), Pass { device: self.device.clone(), program, tables: graph.tables, ports });
         }

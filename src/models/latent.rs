@@ -2,6 +2,8 @@
 
 use image::RgbImage;
 
+use crate::backend::ops::Levels;
+
 /// Stored `[y, x, channel]`.
 #[derive(Clone, Debug)]
 pub struct Latent {
@@ -20,7 +22,7 @@ impl Latent {
     /// For a latent of three channels.
     pub fn to_pixels(&self) -> RgbImage {
         let mut picture = RgbImage::new(self.size[1] as u32, self.size[0] as u32);
-        picture.iter_mut().zip(&self.values).for_each(|(pixel, &value)| *pixel = level(value));
+        picture.iter_mut().zip(&self.values).for_each(|(pixel, &value)| *pixel = Levels::of(value));
         picture
     }
 
@@ -51,12 +53,6 @@ impl Latent {
         // Without an early exit it vectorises.
         self.values.iter().fold(true, |finite, value| finite & value.is_finite())
     }
-}
-
-/// A pixel in [-1, 1] in 8 bits.
-pub(super) fn level(value: f32) -> u8 {
-    // Adding 2^23 leaves the nearest integer in the low bits, ties to even, and vectorises where rounding does not.
-    ((value.clamp(-1.0, 1.0) + 1.0) * 127.5 + 8_388_608.0).to_bits() as u8
 }
 
 fn transpose(values: &[f32], cols: usize) -> Vec<f32> {

@@ -1,11 +1,12 @@
-//! The CUDA path under `tools/emulate`: deliberate faults, the self-check, the choice of kernels, and drivers.
+//! The CUDA path under `tools/emulate`: deliberate faults, the self-check, the choice of kernels, drivers, and the
+//! counts that must not grow.
 
 #![cfg(target_os = "linux")]
 
 use std::fs;
 use std::process::{Command, Stdio};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::sandbox::{Run, Sandbox, assert_in_order};
 use crate::support::Tolerance;
@@ -52,6 +53,7 @@ impl Machine {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/emulate"));
         command.args(&self.flags).arg(env!("CARGO_BIN_EXE_specflow")).args(line.split_whitespace());
         command.current_dir(self.sandbox.path("")).env("SPECFLOW_CACHE_DIR", self.sandbox.path("cache"));
+        command.env("SPECFLOW_CPU_DTYPE", "float32");
         command
     }
 
@@ -180,4 +182,53 @@ fn a_stub_does_not_hide_the_driver_and_an_old_driver_is_named() {
     assert_eq!(diagnosis.json(0)["device"], "cuda");
 
     Machine::new("--driver 12.1").run(SOLVE).assert_refused(&["the driver supports CUDA 12.1"]);
+}
+
+/// The paper hop's work in each precision, and each kernel's resources, by name.
+fn counts() -> Map<String, Value> {
+    let (mut machine, mut counts) = (Machine::new(""), Map::new());
+    // This caches the verdicts, which kernels that do not run could not earn.
+    let diagnosis = machine.run("doctor --json").json(0);
+    machine.flags.extend(["--kernels", "skip"].map(String::from));
+    for quantization in ["none", "fp8"] {
+        let profile = machine
+            .run(&format!("profile --shape paper --device cuda --quantization {quantization} --runs 1 --json"))
+            .json(0);
+        for (name, field) in [("launches", "calls"), ("flops", "flops"), ("bytes", "bytes")] {
+            let total: f64 =
+                profile["kernels"].as_array().unwrap().iter().map(|row| row[field].as_f64().unwrap()).sum();
+            assert!(total > 0.0, "{profile}");
+            counts.insert(format!("hop with quantization {quantization}: {name}"), (total as u64).into());
+        }
+    }
+    for kernel in
+        diagnosis["kernels"].as_array().unwrap().iter().flat_map(|module| module["resources"].as_array().unwrap())
+    {
+        for field in ["registers", "spilled_bytes"] {
+            counts.insert(format!("{}: {field}", kernel["kernel"].as_str().unwrap()), kernel[field].clone());
+        }
+    }
+    counts.retain(|_, count| count != 0);
+    counts.sort_keys();
+    counts
+}
+
+/// With `SPECFLOW_WRITE_COUNTS` set, it writes the file anew.
+#[test]
+#[ignore = "needs a build with nvcc 13.0"]
+fn no_count_has_grown() {
+    const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/counts.json");
+    let nvcc = option_env!("SPECFLOW_NVCC_VERSION").unwrap_or_default();
+    assert!(nvcc.starts_with("13.0."), "the registers are those of nvcc 13.0, and this build's is {nvcc:?}");
+    let counts = counts();
+    if std::env::var_os("SPECFLOW_WRITE_COUNTS").is_some() {
+        fs::write(FILE, serde_json::to_string_pretty(&counts).unwrap() + "\n").unwrap();
+    }
+    let kept: Value = serde_json::from_slice(&fs::read(FILE).unwrap()).unwrap();
+    let growth = |(name, count): (&String, &Value)| {
+        let before = kept[name].as_u64().unwrap_or(0);
+        (count.as_u64().unwrap() > before).then(|| format!("{name} has grown from {before} to {count}"))
+    };
+    let grown: Vec<_> = counts.iter().filter_map(growth).collect();
+    assert!(grown.is_empty(), "{}\nIf that is meant, run this test with SPECFLOW_WRITE_COUNTS=1.", grown.join("\n"));
 }

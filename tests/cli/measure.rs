@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Run, Sandbox};
+use crate::support::test_file;
 
 const SMALL: &str = "--width 16 --text-tokens 24 --new-tokens 4";
 
@@ -64,6 +65,14 @@ fn a_profile_covers_one_hop() {
             .sum()
     };
     assert_eq!([calls("euler_step"), calls("argmax"), calls("block_dct")], [5, 4, 1]);
+    let rows = &profile["kernels"];
+    assert!(names(rows, "source").iter().all(|file| std::path::Path::new(file).is_file()), "{rows}");
+    let places: Vec<_> = names(rows, "phase").into_iter().zip(names(rows, "layer")).collect();
+    for (phase, layer) in [("step", "mmdit.blocks.0-"), ("decode", "decoder.layers.0-"), ("view", "workspace")] {
+        assert!(places.iter().any(|place| place.0 == phase && place.1.starts_with(layer)), "{places:?}");
+    }
+    let peak = profile["ceilings"]["tflops"].as_f64().unwrap();
+    assert!(rows.as_array().unwrap().iter().all(|row| row["tflops"].as_f64().unwrap() <= peak));
     assert!(String::from_utf8(sandbox.read("profile/roofline.svg")).unwrap().contains("<circle"));
     let trace: Value = serde_json::from_slice(&sandbox.read("profile/trace.json")).unwrap();
     assert_eq!(names(&trace, "name").iter().filter(|name| *name == "euler_step").count(), 5);
@@ -89,4 +98,65 @@ fn a_comparison_refuses_other_work_and_fails_when_slower() {
     }
     bench("--compare saved.json --steps 2").assert_refused(&["`steps` is 5"]);
     bench("--compare saved.json --model model").assert_refused(&["another model"]);
+
+    // As from a build without these settings.
+    saved["settings"].as_object_mut().unwrap().retain(|name, _| name != "shift" && name != "rescale");
+    sandbox.write("saved.json", saved.to_string());
+    bench("--compare saved.json").assert_exit(0);
+    bench("--compare saved.json --shift 2").assert_refused(&["`shift` is null"]);
+}
+
+#[test]
+fn two_commands_are_timed_in_turns() {
+    let (sandbox, line) = (Sandbox::new(), format!("bench prefill {SMALL} --device cpu --runs 1"));
+    let against = |other: &str, flags: &str| {
+        Run::of(sandbox.command(&format!("{line} --rounds 6 --json {flags}")).args(["--against", other]))
+    };
+    let binary = format!("'{}'", env!("CARGO_BIN_EXE_specflow"));
+    let result = against(&format!("{binary} {line} --dtype bfloat16"), "").json(0);
+    let [least, median, most] = ["/speed_up_interval/0", "/speed_up", "/speed_up_interval/1"]
+        .map(|field| result.pointer(field).unwrap().as_f64().unwrap());
+    assert!(0.0 < least && least <= median && median <= most && result["runs"] == 6, "{result}");
+    assert_eq!([&result["dtype"], &result["baseline"]["dtype"]], ["float32", "bfloat16"]);
+
+    against(&format!("{binary} {line} --batch 2"), "").assert_refused(&["cannot compare with", "other sizes"]);
+    against(&format!("{binary} {line} --model missing"), "").assert_refused(&["it failed", "missing"]);
+    against("./missing", "").assert_refused(&["./missing"]);
+    against("", "").assert_refused(&["it is empty"]);
+    for (milliseconds, status) in [(1e-9, 1), (1e9, 0)].into_iter().filter(|_| cfg!(unix)) {
+        let mut other = result["baseline"].clone();
+        other["figures"][0]["median"] = milliseconds.into();
+        sandbox.write("other.json", other.to_string());
+        against("sh -c 'cat other.json'", "--fail-if-slower 5").assert_exit(status);
+    }
+}
+
+#[test]
+fn only_the_network_that_is_timed_is_needed() {
+    let sandbox = Sandbox::with_model();
+    for network in ["transformer", "text_encoder", "controller"] {
+        std::fs::remove_dir_all(sandbox.path(&format!("model/{network}"))).unwrap();
+    }
+    sandbox.run(&format!("bench vae {SMALL} --model model --runs 1 --json")).json(0);
+
+    let text_only = test_file("fixtures/qwen3").canonicalize().unwrap();
+    let bench =
+        |target| Run::of(sandbox.command(&format!("bench {target} {SMALL} --runs 1 --json --model")).arg(&text_only));
+    for target in ["prefill", "decode", "load"] {
+        assert!(bench(target).json(0)["figures"][0]["median"].as_f64() > Some(0.0));
+    }
+    bench("vae").assert_refused(&["cannot draw"]);
+}
+
+#[test]
+fn the_cpu_takes_its_precision_from_the_flag_and_then_from_the_environment() {
+    let sandbox = Sandbox::new();
+    let bench = |flags: &str, variable: &str| {
+        let mut command = sandbox.command(&format!("bench prefill {SMALL} --runs 1 --json {flags}"));
+        Run::of(command.env("SPECFLOW_CPU_DTYPE", variable))
+    };
+    assert_eq!(bench("--device cpu", "bfloat16").json(0)["dtype"], "bfloat16");
+    assert_eq!(bench("--device cpu --dtype float32", "bfloat16").json(0)["dtype"], "float32");
+    bench("--device cpu", "half").assert_refused(&["SPECFLOW_CPU_DTYPE", "half"]);
+    bench("--device cuda --dtype float32", "").assert_refused(&["float32 is for the CPU"]);
 }

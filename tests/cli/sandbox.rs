@@ -72,10 +72,10 @@ impl Sandbox {
         self.run("solve lake.txt --model model --json")
     }
 
-    /// `line` is split at spaces. Commands that take a device get the CPU.
+    /// `line` is split at spaces. Commands that take a device get the CPU, and the CPU multiplies in f32.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_specflow"));
-        command.current_dir(self.0.path()).args(line.split_whitespace());
+        command.current_dir(self.0.path()).args(line.split_whitespace()).env("SPECFLOW_CPU_DTYPE", "float32");
         if (line.starts_with("solve") || line.starts_with("eval")) && !line.contains("--device") {
             command.args(["--device", "cpu"]);
         }

@@ -55,7 +55,8 @@ fn alone(device: &Device) -> Vec<Trace> {
     (0..JOBS).map(|index| trace(engine.run(job(index), |_| {}).unwrap())).collect()
 }
 
-static ALONE_ON_CPU: LazyLock<Vec<Trace>> = LazyLock::new(|| alone(&Device::cpu()));
+/// In the precision that a service gets on this processor.
+static ALONE_ON_CPU: LazyLock<Vec<Trace>> = LazyLock::new(|| alone(&DeviceId::Cpu.open().unwrap()));
 
 /// A job, the steps before it joins, and perhaps the steps after which it is cancelled.
 type Arrival = (usize, usize, Option<usize>);
@@ -103,7 +104,7 @@ proptest! {
         max_num_batched_tokens in 1..60usize,
     ) {
         let limits = Limits { max_model_len: 128, max_num_seqs, max_num_batched_tokens, memory_utilization: 1e-9, ..Limits::default() };
-        check_schedule(&Device::cpu(), limits, &arrivals, &ALONE_ON_CPU);
+        check_schedule(&DeviceId::Cpu.open().unwrap(), limits, &arrivals, &ALONE_ON_CPU);
     }
 }
 

@@ -1,13 +1,18 @@
 //! Episodes from stock diffusers and transformers, in f32.
 
 use serde::Deserialize;
-use specflow::backend::Device;
+use specflow::backend::{Device, Precision};
 use specflow::engine::{EpisodeRequest, FinishReason};
 
 use crate::support::{Tolerance, tensor, test_file};
 use crate::{nano, thoughts};
 
 on_every_device!(episodes_match);
+
+#[test]
+fn episodes_match_with_bf16_dot_products() {
+    episodes_match(&Device::cpu_in(Precision::Bfloat16));
+}
 
 #[derive(Deserialize)]
 struct Golden {
@@ -19,8 +24,8 @@ struct Golden {
 /// For workspaces, which lie in [-1, 1], and for logits, which reach about 20. See docs/testing.md.
 /// One pixel that rounds to another 8-bit level moves the logits by 0.015.
 fn tolerances(device: &Device) -> [Tolerance; 2] {
-    match device.kind() {
-        "cpu" => [Tolerance { worst: 1e-4, rms: 1e-5 }, Tolerance { worst: 5e-2, rms: 1e-2 }],
+    match device.precision() {
+        Precision::Float32 => [Tolerance { worst: 1e-4, rms: 1e-5 }, Tolerance { worst: 5e-2, rms: 1e-2 }],
         _ => [Tolerance { worst: 0.15, rms: 0.015 }, Tolerance { worst: 6.0, rms: 1.3 }],
     }
 }
@@ -28,7 +33,7 @@ fn tolerances(device: &Device) -> [Tolerance; 2] {
 fn episodes_match(device: &Device) {
     let (mut engine, [workspaces, logits]) = (nano(device), tolerances(device));
     // In this room nano's last drawing is so near to failing that bf16 tips it over. Its model card says so.
-    let in_f32_only = (device.kind() == "cpu").then_some("room5");
+    let in_f32_only = (device.precision() == Precision::Float32).then_some("room5");
     for name in ["lake4", "maze5", "maze8", "room4"].into_iter().chain(in_f32_only) {
         let file = |extension| test_file(&format!("golden/{name}.{extension}"));
         let golden: Golden = serde_json::from_slice(&std::fs::read(file("json")).unwrap()).unwrap();

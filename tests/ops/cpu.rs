@@ -137,7 +137,7 @@ fn index_tables(op: &Op) -> Vec<Tensor> {
         Op::PagedAttention(op) => vec![op.sequences, op.block_tables],
         Op::Fused(pair) => pair.parts().iter().flat_map(index_tables).collect(),
         Op::TopK(op) => vec![op.jobs],
-        Op::Argmax(_) | Op::Difference(_) | Op::Quantise(_) => vec![],
+        Op::Argmax(_) | Op::Difference(_) | Op::Levels(_) | Op::Quantise(_) => vec![],
         Op::BlockDct(op) => vec![op.jobs],
         Op::BandToTokens(op) => vec![op.jobs],
         Op::EulerStep(op) => vec![op.jobs],

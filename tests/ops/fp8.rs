@@ -164,7 +164,7 @@ fn rows_stand_alone(device: &Device) {
         let kept_row = |count: usize| {
             let (mut linear, plain) = (linear.clone(), plain.slice_rows(0..count));
             let gemm = &mut linear.gemms[0];
-            gemm.input = if streams_weights { plain } else { quantised_copy(&stage, &plain).unwrap() };
+            gemm.input = if streams_weights { plain } else { quantised_copy(&stage, &plain, Inputs::Awkward).unwrap() };
             gemm.output = gemm.output.slice_rows(0..count);
             run(device, &mut Op::Linear(linear))[KEPT * outputs..][..outputs].to_vec()
         };

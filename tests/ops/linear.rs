@@ -40,7 +40,7 @@ fn with_one_epilogue_each(shapes: &[Shape]) -> Vec<LinearCase> {
     shapes.iter().zip(epilogues().into_iter().cycle()).map(|(shape, epilogue)| case(shape, epilogue)).collect()
 }
 
-fn few_rows() -> Vec<LinearCase> {
+pub fn few_rows() -> Vec<LinearCase> {
     let every = with_every_epilogue(&[(&[1], 384, 128), (&[3], 77, 12), (&[16], 264, 588), (&[9], 1001, 1040)]);
     let long = [(&[1][..], 520, 12288), (&[16], 136, 3420), (&[1], 4304, 4096), (&[2], 6144, 264), (&[8], 3, 64)];
     let batches = with_every_epilogue(&[(&[17], 40, 264), (&[70, 3], 136, 128)]);
@@ -51,7 +51,7 @@ fn few_rows() -> Vec<LinearCase> {
         .collect()
 }
 
-fn small_widths() -> Vec<LinearCase> {
+pub fn small_widths() -> Vec<LinearCase> {
     let every = with_every_epilogue(&[(&[17], 128, 12), (&[129], 77, 128), (&[300], 384, 136), (&[70], 12, 588)]);
     let tall =
         [(&[8200][..], 384, 128), (&[8200], 128, 512), (&[8200], 512, 128), (&[65], 200, 3420), (&[8200], 12, 12)];
@@ -79,14 +79,14 @@ fn wgmma_tiles() -> Vec<LinearCase> {
     shapes.iter().flat_map(|shape| epilogues().into_iter().take(4).map(move |epilogue| case(shape, epilogue))).collect()
 }
 
-fn two_gemms() -> Vec<LinearCase> {
+pub fn two_gemms() -> Vec<LinearCase> {
     let every = with_every_epilogue(&[(&[3, 16], 136, 128), (&[129, 16], 128, 136), (&[300, 130], 264, 264)]);
     let uneven =
         [(&[1, 300][..], 384, 128), (&[2305, 777], 1152, 264), (&[512, 7], 2304, 588), (&[16, 512], 264, 1040)];
     [every, with_one_epilogue_each(&uneven)].concat()
 }
 
-fn convolution() -> Vec<ConvolutionCase> {
+pub fn convolution() -> Vec<ConvolutionCase> {
     let shapes = [
         ([2, 2], 8, 3),
         ([6, 10], 16, 32),

@@ -7,6 +7,7 @@
 mod support;
 
 mod attention;
+mod bfloat16;
 mod cpu;
 mod definition;
 mod fp8;

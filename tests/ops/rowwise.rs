@@ -1,9 +1,9 @@
 use specflow::backend::ops::NormKind;
 
 use specflow::backend::cases::Vectors::{Indexed, One};
-use specflow::backend::cases::rowwise::{ArgmaxCase, DifferenceCase, GatherCase, NormCase, TopKCase};
+use specflow::backend::cases::rowwise::{ArgmaxCase, DifferenceCase, GatherCase, LevelsCase, NormCase, TopKCase};
 
-on_every_device!(cases: norm, gather, argmax, top_k, difference);
+on_every_device!(cases: norm, gather, argmax, top_k, difference, levels);
 
 fn norm() -> Vec<NormCase> {
     let variants =
@@ -52,4 +52,8 @@ fn top_k() -> Vec<TopKCase> {
 fn difference() -> Vec<DifferenceCase> {
     let shapes = [[1, 8], [9, 136], [21, 3072]];
     shapes.into_iter().flat_map(|shape| [false, true].map(|in_place| DifferenceCase { shape, in_place })).collect()
+}
+
+fn levels() -> Vec<LevelsCase> {
+    [1, 256, 5003].map(|pixels| LevelsCase { pixels }).into()
 }

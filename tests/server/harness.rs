@@ -23,6 +23,7 @@ const POLL: Duration = Duration::from_millis(20);
 
 pub fn command(flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_specflow"));
+    command.env("SPECFLOW_CPU_DTYPE", "float32");
     command.args(["serve", "--device", "cpu"]).args(flags.split_whitespace()).env_remove("SPECFLOW_API_KEY");
     command
 }

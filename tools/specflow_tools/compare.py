@@ -20,6 +20,8 @@ from .reference import add_timing_options, load_model, positive, timed_episode
 
 def solve_with_engine(arguments: argparse.Namespace, *words: str | Path) -> Json:
     options = ["--json", "--device", arguments.device, "--model", arguments.model]
+    # The reference is in f32 on the CPU, and the two must write the same thoughts.
+    options += ["--dtype", "float32"] * (arguments.device == "cpu")
     run = subprocess.run([arguments.binary, "solve", *words, *options], capture_output=True, text=True, check=False)
     # An unsolved maze still has a report, whatever the exit status.
     if not run.stdout:

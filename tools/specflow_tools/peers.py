@@ -23,7 +23,7 @@ from .stock import Runtime
 
 TARGETS: dict[str, Builder] = {"flow": flow, "edit": edit, "decode": decode, "prefill": prefill, "vae": vae}
 CONTROLLERS = {"paper": "controller", "paper-2b": "controller-2b", "paper-32b": "controller-32b"}
-# What the engine computes in on each device, and so what the peers are given.
+# What both sides compute in on each device.
 PRECISIONS = {"cpu": ("f32", torch.float32), "cuda": ("bf16", torch.bfloat16)}
 PIXELS_PER_TOKEN = 2 * PIXELS_PER_LATENT
 
@@ -48,7 +48,8 @@ def time_engine(arguments: argparse.Namespace, target: str, workload: Workload) 
     model = {"model": arguments.model.resolve()} if arguments.model else {"shape": arguments.shape}
     sizes = {"width": workload.width, "height": workload.height, "batch": workload.batch}
     tokens = {"text-tokens": TEXT_TOKENS, "new-tokens": NEW_TOKENS}
-    options = {**model, **sizes, **tokens, "device": arguments.device, "runs": arguments.runs}
+    precision = {"dtype": str(workload.runtime.dtype).removeprefix("torch.")}
+    options = {**model, **sizes, **tokens, **precision, "device": arguments.device, "runs": arguments.runs}
     command = [arguments.binary.resolve(), "bench", target, "--json"]
     command += [f"--{name}={value}" for name, value in options.items()]
     run = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)

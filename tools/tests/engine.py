@@ -8,6 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("SPECFLOW_BINARY", str(ROOT / "target/release/specflow"))
 GOLDEN, FIXTURES, NANO = ROOT / "tests/golden", ROOT / "tests/fixtures", ROOT / "models/nano"
+# These tests compare with PyTorch in f32. Every engine that they start inherits this.
+os.environ["SPECFLOW_CPU_DTYPE"] = "float32"
 
 
 def specflow(*arguments, stdin=None):

@@ -1,7 +1,7 @@
 //! Runs a case and bounds the error of every element that it wrote, or should have left alone.
 
 use crate::backend::ops::Op;
-use crate::backend::{DType, Device};
+use crate::backend::{DType, Device, Precision};
 use anyhow::{Result, bail, ensure};
 
 use super::Case;
@@ -62,6 +62,9 @@ pub fn check(device: &Device, case: &dyn Case, expected: &Frames) -> Result<()> 
                 (DType::I32, _) => 0.0,
                 (DType::E4m3, _) => E4M3_ROUNDING,
                 (DType::Bf16, _) => BF16_ROUNDING,
+                (DType::F32, "cpu") if case.rounds_weights() && device.precision() == Precision::Bfloat16 => {
+                    BF16_ROUNDING
+                }
                 (DType::F32, "cpu") => CPU_F32_ROUNDING * case.sensitivity(),
                 (DType::F32, _) => GPU_F32_ROUNDING,
             };

@@ -1,4 +1,4 @@
-use crate::backend::ops::Op;
+use crate::backend::ops::{Linear, Op};
 use crate::backend::{DType, Tensor, fp8};
 use anyhow::Result;
 
@@ -16,6 +16,8 @@ pub enum Inputs {
     Offset,
     /// Rows take turns to have an outlier, a block of zeros, nothing but zeros, blocks of unlike size, and none of it.
     Awkward,
+    /// Rows of unlike size, each with one scale, as a norm may write them.
+    RowScaled,
 }
 
 impl Inputs {
@@ -30,6 +32,7 @@ impl Inputs {
             (Self::Awkward, 1) => values.iter_mut().take(fp8::SCALE_BLOCK).for_each(|value| *value = 0.0),
             (Self::Awkward, 2) => values.fill(0.0),
             (Self::Awkward, 3) => values.iter_mut().skip(fp8::SCALE_BLOCK).for_each(|value| *value /= 8.0),
+            (Self::RowScaled, 1 | 3) => values.iter_mut().for_each(|value| *value /= 4.0),
             _ => {}
         })?;
         Ok(input)
@@ -37,12 +40,15 @@ impl Inputs {
 }
 
 /// Quantised on the host, so that every device gets the same codes.
-pub fn quantised_copy(stage: &Stage, plain: &Tensor) -> Result<Tensor> {
+pub fn quantised_copy(stage: &Stage, plain: &Tensor, kind: Inputs) -> Result<Tensor> {
     let cols = fp8::quantised_cols(plain.cols());
     // The padding is NaN, as codes and as scales.
     let mut bytes = vec![0xff; plain.rows() * cols];
     let values = stage.device.read_floats(plain)?;
-    values.chunks(plain.cols()).zip(bytes.chunks_mut(cols)).for_each(|(values, row)| fp8::quantise_row(values, row));
+    for (values, row) in values.chunks(plain.cols()).zip(bytes.chunks_mut(cols)) {
+        let row_scale = (kind == Inputs::RowScaled).then(|| fp8::scale_of(values.iter().copied()));
+        fp8::quantise_row_with(values, row, |block| row_scale.unwrap_or_else(|| fp8::scale_of(block.iter().copied())));
+    }
     let quantised = stage.device.zeros(DType::E4m3, plain.rows(), cols)?;
     stage.device.write(&quantised, &bytes).map(|()| quantised)
 }
@@ -60,9 +66,9 @@ impl Case for Fp8Case {
         self.linear
             .build_with(stage, |stage, rows| {
                 let input = self.inputs.make(stage, [rows, inputs])?;
-                let input = if epilogue.streams_weights { input } else { quantised_copy(stage, &input)? };
+                let input = if epilogue.streams_weights { input } else { quantised_copy(stage, &input, self.inputs)? };
                 Ok((input, stage.quantised_weight(outputs, inputs, self.inputs.mean())?))
             })
-            .map(Op::Linear)
+            .map(|linear| Op::Linear(Linear { reads_norm: self.inputs == Inputs::RowScaled, ..linear }))
     }
 }

@@ -1,4 +1,4 @@
-use crate::backend::ops::{Activation, Gemm, Linear, Op, Weight, Window};
+use crate::backend::ops::{Activation, Gemm, Linear, Op, Resample, Weight, Window};
 use crate::backend::{DType, Tensor};
 use anyhow::Result;
 
@@ -66,7 +66,7 @@ impl LinearCase {
         let gemm = |&rows: &usize| operands(stage, rows).and_then(|operands| self.gemm(stage, operands));
         let gemms = self.rows.iter().map(gemm).collect::<Result<_>>()?;
         let Epilogue { activation, accumulate, streams_weights, .. } = self.epilogue;
-        Ok(Linear { gemms, activation, accumulate, window: None, streams_weights })
+        Ok(Linear { gemms, activation, accumulate, window: None, streams_weights, reads_norm: false })
     }
 }
 
@@ -92,17 +92,19 @@ impl Case for ConvolutionCase {
     fn build(&self, stage: &mut Stage) -> Result<Op> {
         let &Self { window, channels, outputs, accumulate } = self;
         let [pixels, results] = [window.size, window.output_size()].map(|[height, width]| height * width);
-        let mut weight = stage.weight(outputs, Window::TAPS * channels)?;
+        let make = if window.resample == Resample::Double { Stage::upsampling_weight } else { Stage::weight };
+        let mut weight = make(stage, outputs, Window::TAPS * channels)?;
         weight.bias = Some(stage.input(DType::F32, [1, outputs], Normal::UNIT)?);
         let input = stage.input(stage.activations(), [pixels, channels], Normal::UNIT)?;
         let output = stage.output("picture", stage.activations(), [results, outputs], accumulate)?;
-        let gemms = vec![Gemm { input, weight, output, gate: None }];
         Ok(Op::Linear(Linear {
-            gemms,
-            activation: Activation::None,
             accumulate,
             window: Some(window),
-            streams_weights: false,
+            ..Linear::new(&input, &weight, Activation::None, &output)
         }))
+    }
+
+    fn rounds_weights(&self) -> bool {
+        self.window.resample == Resample::Double
     }
 }

@@ -36,6 +36,11 @@ pub trait Case: Debug {
         1.0
     }
 
+    /// Whether its weights are not exact in bf16, so that a CPU which multiplies in bf16 has that error.
+    fn rounds_weights(&self) -> bool {
+        false
+    }
+
     /// More than one where a kernel may keep state, such as a counter, that it must leave ready for the next run.
     fn runs(&self) -> usize {
         1

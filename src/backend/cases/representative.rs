@@ -7,7 +7,7 @@ use super::head_codes::Coded;
 use super::linear::{ConvolutionCase, Epilogue, LinearCase};
 use super::quantised::{QuantiseCase, Quantised};
 use super::rope::{RotateCase, RotationsCase, Stored};
-use super::rowwise::{ArgmaxCase, DifferenceCase, GatherCase, NormCase, TopKCase};
+use super::rowwise::{ArgmaxCase, DifferenceCase, GatherCase, LevelsCase, NormCase, TopKCase};
 use super::spectral::{SpectralCase, SpectralOp, Workspace};
 use super::{Case, Vectors};
 use crate::backend::ops::*;
@@ -59,9 +59,9 @@ const PADDED_NORM_WIDTHS: [usize; 4] = [112, 400, 1168, 5120];
 fn in_bf16() -> Cases {
     let heads = HEAD_SIZES.map(|size| Heads { query: 4, kv: 2, size });
     let (pairing, one) = (Pairing::Halves, Some(Vectors::One));
-    let convolution = |(resample, accumulate)| ConvolutionCase {
-        window: Window { size: [10, 18], resample },
-        channels: 72,
+    let convolution = |(resample, channels, accumulate)| ConvolutionCase {
+        window: Window { size: [7, 34], resample },
+        channels,
         outputs: 104,
         accumulate,
     };
@@ -74,7 +74,9 @@ fn in_bf16() -> Cases {
         boxed([gemv()]),
         boxed([NormedCase { linear: gemv(), quantization: Quantization::None }]),
         boxed([qkv(|linear| linear)]),
-        boxed([(Resample::Same, true), (Resample::Double, false), (Resample::Halve, false)].map(convolution)),
+        boxed(
+            [(Resample::Same, 72, true), (Resample::Double, 104, false), (Resample::Halve, 72, false)].map(convolution),
+        ),
         boxed(HEAD_SIZES.into_iter().chain([VAE_HEAD_SIZE]).map(attention)),
         boxed(heads.map(|heads| PagedCase { heads, sequences: vec![[70, 270], [0, 0], [1, 9]], score_deviation: 4.0 })),
         boxed(heads.map(decode)),
@@ -82,6 +84,7 @@ fn in_bf16() -> Cases {
         boxed([96, 192, 384].into_iter().chain(PADDED_NORM_WIDTHS).map(norm)),
         boxed([RotationsCase { rows: 37, pairs: 16, positions: -64..4096 }]),
         boxed([gather]),
+        boxed([LevelsCase { pixels: 300 }]),
         boxed([ArgmaxCase { shape: [11, 5003] }]),
         boxed([TopKCase { shape: [5, 5003], count: 9 }]),
         boxed([DifferenceCase { shape: [37, 392], in_place: true }]),
@@ -104,13 +107,16 @@ fn spectral() -> Cases {
 
 fn in_fp8() -> Cases {
     let fp8 = |linear| Fp8Case { linear, inputs: Inputs::Centred };
+    let row_scaled = |linear| Fp8Case { linear, inputs: Inputs::RowScaled };
     let attention = AttentionCase { score_deviation: 2.0, ..attention(Fp8Qk::GPU_HEAD_SIZE) };
     let groups = [
         boxed(gemms().into_iter().chain([gemv()]).map(fp8)),
+        boxed([row_scaled(linear(&[140], [144, 400], Epilogue::default()))]),
         boxed([Quantised(fp8(linear(&[270], [272, 400], Epilogue::biased(Activation::GeluTanh))))]),
+        boxed([Quantised(row_scaled(linear(&[270], [272, 400], Epilogue::biased(Activation::GeluTanh))))]),
         boxed([NormedCase { linear: gemv(), quantization: Quantization::Fp8 }]),
-        boxed([qkv(fp8)]),
-        boxed([Quantised(Coded(qkv(fp8)))]),
+        boxed([qkv(fp8), qkv(row_scaled)]),
+        boxed([Quantised(Coded(qkv(row_scaled)))]),
         boxed([Quantised(attention.clone())]),
         boxed([Coded(attention.clone())]),
         boxed([Quantised(Coded(attention))]),

@@ -1,5 +1,5 @@
 use crate::backend::DType;
-use crate::backend::ops::{Argmax, Difference, Gather, Norm, NormKind, Op, Penalty, Span, TopK, TopKJob};
+use crate::backend::ops::{Argmax, Difference, Gather, Levels, Norm, NormKind, Op, Penalty, Span, TopK, TopKJob};
 use anyhow::Result;
 
 use super::stage::{Normal, Stage};
@@ -131,5 +131,24 @@ impl Case for DifferenceCase {
         let (minuend, subtrahend) = (if self.in_place { output.clone() } else { input()? }, input()?);
         let norms = stage.output("norms", DType::F32, [self.shape[0], 1], false)?;
         Ok(Op::Difference(Difference { minuend, subtrahend, output, norms }))
+    }
+}
+
+/// A third of the colours are out of range, and when checking some pixels are not finite.
+#[derive(Clone, Debug)]
+pub struct LevelsCase {
+    pub pixels: usize,
+}
+
+impl Case for LevelsCase {
+    fn build(&self, stage: &mut Stage) -> Result<Op> {
+        let pixels = stage.input(DType::F32, [self.pixels, 3], Normal::UNIT)?;
+        stage.edit(&pixels, |row, colours| match row % 11 {
+            1 => colours[row % 3] = f32::NAN,
+            2 => colours[row % 3] = f32::NEG_INFINITY,
+            3 => colours.copy_from_slice(&[-1.0, 0.0, 1.0]),
+            _ => {}
+        })?;
+        Ok(Op::Levels(Levels { pixels, output: stage.output("levels", DType::I32, [self.pixels, 1], false)? }))
     }
 }

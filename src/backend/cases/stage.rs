@@ -325,6 +325,14 @@ impl Stage {
         Ok(weight)
     }
 
+    /// Its plain values are the 3 x 3 taps from before they are folded.
+    pub fn upsampling_weight(&mut self, outputs: usize, inputs: usize) -> Result<Weight> {
+        let plain = self.plain_weight(outputs, inputs, 0.0);
+        let weight = self.device.upsampling_weight(&plain.rows().map(cast_slice).collect::<Vec<_>>(), inputs, None)?;
+        self.weights.push(plain);
+        Ok(weight)
+    }
+
     pub fn weight(&mut self, outputs: usize, inputs: usize) -> Result<Weight> {
         let plain = self.plain_weight(outputs, inputs, 0.0);
         let weight = self.device.weight(&plain.rows().map(cast_slice).collect::<Vec<_>>(), inputs, None)?;

@@ -38,6 +38,9 @@ pub trait Kernel: Sync {
 pub trait AnyKernel: Sync {
     fn plan(&self) -> Work;
 
+    /// The file that it is in.
+    fn source(&self) -> String;
+
     fn dispatch(&self, arch: Arch, items: Range<usize>, scratch: &mut [f32]) -> Result<()>;
 }
 
@@ -62,6 +65,12 @@ impl<K: Kernel> WithSimd for Call<'_, K> {
 impl<K: Kernel> AnyKernel for K {
     fn plan(&self) -> Work {
         self.work()
+    }
+
+    fn source(&self) -> String {
+        let modules =
+            std::any::type_name::<K>().split("::").skip(1).take_while(|name| name.starts_with(char::is_lowercase));
+        format!("src/{}.rs", modules.collect::<Vec<_>>().join("/"))
     }
 
     fn dispatch(&self, arch: Arch, items: Range<usize>, scratch: &mut [f32]) -> Result<()> {

@@ -7,10 +7,12 @@ use anyhow::Result;
 use bytemuck::cast_slice_mut;
 use pulp::Simd;
 
+use super::dot::Dot;
 use super::kernel::{Kernel, MULTIPLY_ADDS_PER_NANO, Work};
 use super::memory::{Lookup, Matrix};
-use super::panels::{PANEL, Sums, Tile};
+use super::panels::{PANEL, Plain, Sums, Tile, Widened};
 use super::vector::{TILE_ROWS, gelu_tanh, load, silu, starts, store};
+use crate::backend::DType;
 use crate::backend::ops::{self, Activation, GATED_GROUP, Window};
 
 /// A block's rows and a panel, over this many inputs, fit in the second-level cache together.
@@ -28,12 +30,29 @@ struct Gemm {
     output: Matrix<f32>,
 }
 
+struct Block {
+    gemm: usize,
+    /// See [`Window::phases`].
+    phase: usize,
+    rows: Range<usize>,
+}
+
+/// Which [`Step`](super::panels::Step) reads the panels.
+#[derive(Clone, Copy)]
+enum Product {
+    Widened,
+    Plain,
+    Dot(Dot),
+}
+
 pub struct Linear {
     gemms: Vec<Gemm>,
-    /// The GEMM and the rows of each block.
-    blocks: Vec<(usize, Range<usize>)>,
+    blocks: Vec<Block>,
+    product: Product,
     outputs: usize,
+    /// The words of input that an output sums over.
     inputs: usize,
+    phases: usize,
     activation: Activation,
     accumulate: bool,
     window: Option<Window>,
@@ -42,7 +61,8 @@ pub struct Linear {
 }
 
 impl Linear {
-    pub fn new(op: &ops::Linear) -> Self {
+    /// With `dot`, the inputs have been rounded to bf16.
+    pub fn new(op: &ops::Linear, dot: Option<Dot>) -> Self {
         let gemm = |gemm: &ops::Gemm| Gemm {
             input: Matrix::new(&gemm.input),
             panels: Matrix::new(&gemm.weight.packed),
@@ -53,20 +73,30 @@ impl Linear {
         };
         let mut blocks = Vec::new();
         for (index, gemm) in op.gemms.iter().enumerate() {
-            let rows = gemm.output.rows();
+            let rows = gemm.output.rows() / op.phases();
             // Blocks of one size make items of one cost.
             let height = rows.div_ceil(rows.div_ceil(BLOCK_ROWS).max(1)).max(1).next_multiple_of(TILE_ROWS);
-            blocks.extend((0..rows).step_by(height).map(|first| (index, first..rows.min(first + height))));
+            let starts = itertools::iproduct!((0..rows).step_by(height), 0..op.phases());
+            blocks.extend(starts.map(|(first, phase)| Block {
+                gemm: index,
+                phase,
+                rows: first..rows.min(first + height),
+            }));
         }
+        let (gemms, weight): (Vec<_>, _) = (op.gemms.iter().map(gemm).collect(), &op.gemms[0].weight);
+        let words = gemms[0].input.cols();
+        let in_f32 = if weight.packed.dtype() == DType::F32 { Product::Plain } else { Product::Widened };
         Self {
-            gemms: op.gemms.iter().map(gemm).collect(),
+            gemms,
             blocks,
-            outputs: op.gemms[0].weight.outputs,
-            inputs: op.gemms[0].weight.inputs,
+            product: dot.map_or(in_f32, Product::Dot),
+            outputs: weight.outputs,
+            inputs: words * op.window.map_or(1, Window::taps),
+            phases: op.phases(),
             activation: op.activation,
             accumulate: op.accumulate,
             window: op.window,
-            padding: vec![0.0; op.window.map_or(0, |_| op.gemms[0].input.cols())],
+            padding: vec![0.0; op.window.map_or(0, |_| words)],
         }
     }
 
@@ -146,8 +176,8 @@ impl Kernel for Linear {
     #[inline(always)]
     fn run<S: Simd>(&self, simd: S, item: usize, scratch: &mut [f32]) -> Result<()> {
         let panels = self.outputs.div_ceil(PANEL);
-        let ((gemm, rows), panel) = (&self.blocks[item / panels], item % panels);
-        let gemm = &self.gemms[*gemm];
+        let (&Block { gemm, phase, ref rows }, panel) = (&self.blocks[item / panels], item % panels);
+        let gemm = &self.gemms[gemm];
         let outputs = panel * PANEL..self.outputs.min((panel + 1) * PANEL);
         let (scale, bias) = (panel_of(&gemm.scale, outputs.clone(), 1.0), panel_of(&gemm.bias, outputs.clone(), 0.0));
         let cols = if self.activation == Activation::SwiGlu { outputs.start / 2..outputs.end / 2 } else { outputs };
@@ -155,19 +185,25 @@ impl Kernel for Linear {
         let (input, panel) = (&gemm.input, gemm.panels.row(panel));
         // A convolution takes its inputs tap by tap.
         let run = if self.window.is_some() { input.cols() } else { BLOCK_INPUTS };
-        for first_input in (0..self.inputs).step_by(run) {
+        let across = self.window.map_or(1, |window| window.phase_size()[1]);
+        let (offset, all_inputs) = (phase * self.inputs, self.phases * self.inputs);
+        for (tap, first_input) in (0..self.inputs).step_by(run).enumerate() {
             let inputs = first_input..self.inputs.min(first_input + run);
             for (first_row, sums) in rows.clone().step_by(TILE_ROWS).zip(block.chunks_mut(TILE_ROWS)) {
                 let mut rows: [&[f32]; TILE_ROWS] = [&[]; TILE_ROWS];
                 for (values, row) in rows.iter_mut().zip(first_row..first_row + sums.len()) {
-                    *values = match self.window {
+                    *values = match self.window.map(|window| window.source(phase, [row / across, row % across], tap)) {
                         None => input.part(row, inputs.clone()),
-                        Some(window) => {
-                            window.source(row, first_input / run).map_or(&self.padding, |row| input.row(row))
-                        }
+                        Some(source) => source.map_or(&self.padding, |row| input.row(row)),
                     };
                 }
-                Tile { rows, panel, inputs: inputs.clone(), all_inputs: self.inputs }.multiply(simd, sums);
+                let steps = offset + inputs.start..offset + inputs.end;
+                let tile = Tile { rows, panel, inputs: steps, all_inputs, starts: first_input == 0 };
+                match self.product {
+                    Product::Widened => tile.multiply::<S, Widened>(simd, sums),
+                    Product::Plain => tile.multiply::<S, Plain>(simd, sums),
+                    Product::Dot(dot) => dot.multiply(simd, &tile, sums),
+                }
                 if inputs.end < self.inputs {
                     continue;
                 }
@@ -179,6 +215,7 @@ impl Kernel for Linear {
                 }
                 self.activate(simd, sums);
                 for (row, sums) in (first_row..).zip(&*sums) {
+                    let row = self.window.map_or(row, |window| window.target(phase, [row / across, row % across]));
                     self.write(simd, gemm, row, cols.clone(), sums)?;
                 }
             }

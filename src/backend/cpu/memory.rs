@@ -1,4 +1,5 @@
-//! Allocations, and tensors seen as row slices. All of the backend's unsafe code is here.
+//! Allocations, and tensors seen as row slices. All of the backend's unsafe code is here, but for one instruction
+//! in `dot`.
 //!
 //! Bounds are checked on every access. Exclusivity is not: it rests on the rule that the items of one op write
 //! disjoint elements and read none that another writes, and that ops, reads and writes take turns (see `program`).

@@ -1,9 +1,11 @@
-//! The CPU backend: f32 activations, vectorised and threaded. It is the oracle for every CUDA kernel.
+//! The CPU backend: f32 activations, vectorised and threaded. With f32 GEMMs it is the oracle for every
+//! CUDA kernel.
 //!
 //! Every sum runs in an order that the shape of one row decides, so a result depends on neither the rest of the batch
 //! nor the number of threads.
 
 mod attention;
+mod dot;
 mod flash;
 mod head_codes;
 mod kernel;
@@ -18,8 +20,9 @@ mod sampling;
 mod spectral;
 mod vector;
 
+use std::cell::RefCell;
 use std::hint::black_box;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -27,31 +30,68 @@ use pulp::Arch;
 use rayon::prelude::*;
 use sysinfo::{CpuRefreshKind, System};
 
-use super::ops::Op;
+use super::ops::{self, Op};
 use super::tensor::Memory;
-use super::{Backend, DType, Device, Executable, Tensor};
+use super::{Backend, DType, Device, Executable, Precision, Tensor};
+pub(super) use dot::Dot;
 use kernel::AnyKernel;
 use quantised::{Conversion, Direction, StandIns};
 
 pub(super) struct Cpu {
     arch: Arch,
+    /// Without one, GEMMs multiply in f32.
+    dot: Option<Dot>,
+    /// The memory that holds a GEMM's rounded inputs, and its elements. Ops take turns, so all programs share it.
+    rounded: RefCell<Option<(Weak<dyn Memory + Send + Sync>, usize)>>,
 }
 
 impl Cpu {
-    pub(super) fn new() -> Self {
-        Self { arch: Arch::new() }
+    pub(super) fn new(dot: Option<Dot>) -> Self {
+        Self { arch: Arch::new(), dot, rounded: RefCell::default() }
+    }
+
+    /// A bf16 column of at least this length. It lasts for as long as a program uses it.
+    fn rounding_buffer(&self, len: usize) -> Result<Tensor> {
+        let held = self.rounded.take().filter(|&(_, held)| held >= len);
+        let (memory, len) = match held.and_then(|(memory, held)| Some((memory.upgrade()?, held))) {
+            Some(held) => held,
+            None => (self.allocate(len.next_power_of_two() * DType::Bf16.bytes())?, len.next_power_of_two()),
+        };
+        self.rounded.replace(Some((Arc::downgrade(&memory), len)));
+        Ok(Tensor::new(memory, DType::Bf16, len, 1, 1))
+    }
+
+    /// The kernels that do the work of an op without quantised rows, in order.
+    fn kernels(&self, op: Op) -> Result<Vec<Box<dyn AnyKernel>>> {
+        let mut linear = match op {
+            Op::Linear(linear) if self.dot.is_some() => linear,
+            op => return Ok(vec![kernel(&op)]),
+        };
+        let cols = linear.gemms[0].input.cols().next_multiple_of(2);
+        let rows: usize = linear.gemms.iter().map(|gemm| gemm.input.rows()).sum();
+        let (all, mut end) = (self.rounding_buffer(rows * cols)?.reshape(rows, cols, cols), 0);
+        let mut kernels: Vec<Box<dyn AnyKernel>> = Vec::new();
+        for ops::Gemm { input, .. } in &mut linear.gemms {
+            let rounded = all.slice_rows(end..end + input.rows());
+            end += input.rows();
+            kernels.push(Box::new(dot::Rounding::new(input, &rounded)));
+            *input = rounded;
+        }
+        kernels.push(Box::new(linear::Linear::new(&linear, self.dot)));
+        Ok(kernels)
     }
 }
 
 fn kernel(op: &Op) -> Box<dyn AnyKernel> {
     match op {
-        Op::Linear(op) => Box::new(linear::Linear::new(op)),
+        Op::Linear(op) => Box::new(linear::Linear::new(op, None)),
         Op::Norm(op) => Box::new(rowwise::Norm::new(op)),
         Op::Quantise(op) => Box::new(Conversion::new(Direction::Quantise, &op.input, &op.output)),
         Op::Gather(op) => Box::new(rowwise::Gather::new(op)),
         Op::Argmax(op) => Box::new(sampling::Argmax::new(op)),
         Op::TopK(op) => Box::new(sampling::TopK::new(op)),
         Op::Difference(op) => Box::new(rowwise::Difference::new(op)),
+        Op::Levels(op) => Box::new(rowwise::Levels::new(op)),
         Op::Rotations(op) => Box::new(rope::Rotations::new(op)),
         Op::Rotate(op) => Box::new(rope::Rotate::new(op)),
         Op::Attention(op) => Box::new(attention::Attention::joint(op)),
@@ -78,6 +118,10 @@ impl Backend for Cpu {
 
     fn activation_type(&self) -> DType {
         DType::F32
+    }
+
+    fn precision(&self) -> Precision {
+        if self.dot.is_some() { Precision::Bfloat16 } else { Precision::Float32 }
     }
 
     fn quantised_weight_type(&self) -> Result<DType> {
@@ -111,13 +155,13 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize) -> Result<Tensor> {
-        panels::pack(self.arch, device, rows, inputs)
+    fn pack(&self, device: &Device, rows: &[&[u8]], inputs: usize, dtype: DType) -> Result<Tensor> {
+        panels::pack(self.arch, device, rows, inputs, dtype, self.dot.is_some() || dtype == DType::F32)
     }
 
     fn compile(&self, ops: &[Op]) -> Result<Box<dyn Executable>> {
         let mut stand_ins = StandIns::default();
-        let kernels = ops.iter().map(|op| stand_ins.lower(op.clone())).collect::<Result<_>>()?;
+        let kernels = ops.iter().map(|op| stand_ins.lower(op.clone(), |op| self.kernels(op))).collect::<Result<_>>()?;
         Ok(Box::new(program::Kernels::new(self.arch, kernels)))
     }
 

@@ -1,8 +1,11 @@
 //! The layout of a packed weight, and the GEMM that reads it.
 //!
 //! A row of the packed tensor is a panel of [`PANEL`] outputs, cut into strips as wide as a register tile. A strip is
-//! stored input by input. Each u32 lane holds two bf16 weights, of outputs that lie one vector apart, so a shift and a
-//! mask widen it into two vectors of consecutive outputs.
+//! stored step by step, in words of 32 bits. What a word holds follows from the [`Step`] that reads it:
+//!
+//! - [`Widened`]: two bf16 weights of one input, for outputs that lie one vector apart.
+//! - [`Plain`]: one f32 weight.
+//! - A dot product: two bf16 weights of one output, for neighbouring inputs.
 
 use std::ops::Range;
 
@@ -12,7 +15,7 @@ use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::memory::Matrix;
-use super::vector::{TILE_ROWS, add_outer_product, tile_vectors};
+use super::vector::{TILE_ROWS, tile_vectors};
 use crate::backend::{DType, Device, Tensor};
 
 pub const PANEL: usize = 64;
@@ -31,89 +34,148 @@ impl WithSimd for StripShape {
     }
 }
 
-pub fn pack(arch: Arch, device: &Device, rows: &[&[u8]], inputs: usize) -> Result<Tensor> {
-    /// Inputs transposed at a time, so that the scattered writes stay in the first-level cache.
-    const RUN: usize = 128;
+/// With `whole_words` a word is four neighbouring bytes of a row, and without it is as [`Widened`] needs it.
+pub fn pack(
+    arch: Arch,
+    device: &Device,
+    rows: &[&[u8]],
+    inputs: usize,
+    dtype: DType,
+    whole_words: bool,
+) -> Result<Tensor> {
+    let cols = if whole_words { inputs.next_multiple_of(4 / dtype.bytes()) } else { inputs };
+    let packed = device.zeros(dtype, rows.len().div_ceil(PANEL), cols * PANEL)?;
     let (lanes, strip_width) = arch.dispatch(StripShape);
-    let packed = device.zeros(DType::Bf16, rows.len().div_ceil(PANEL), inputs * PANEL)?;
-    let panels = Matrix::<u16>::new(&packed);
+    if whole_words {
+        transpose::<4>(&packed, rows, strip_width, |output| output);
+    } else {
+        let place = |output: usize| 2 * (output / lanes / 2 * lanes + output % lanes) + output / lanes % 2;
+        transpose::<2>(&packed, rows, strip_width, place);
+    }
+    Ok(packed)
+}
+
+/// Moves runs of `BYTES` from each row to its `place` in the steps of its strip.
+fn transpose<const BYTES: usize>(
+    packed: &Tensor,
+    rows: &[&[u8]],
+    strip_width: usize,
+    place: impl Fn(usize) -> usize + Sync,
+) {
+    /// Steps transposed at a time, so that the scattered writes stay in the first-level cache.
+    const RUN: usize = 128;
+    let panels = Matrix::<[u8; BYTES]>::new(packed);
+    let strip_len = panels.cols() / PANEL * strip_width;
     rows.par_chunks(PANEL).enumerate().for_each(|(panel, rows)| {
-        for (strip, rows) in panels.row_mut(panel).chunks_mut(inputs * strip_width).zip(rows.chunks(strip_width)) {
+        for (strip, rows) in panels.row_mut(panel).chunks_mut(strip_len).zip(rows.chunks(strip_width)) {
             for (first, run) in (0..).step_by(RUN).zip(strip.chunks_mut(RUN * strip_width)) {
                 for (output, row) in rows.iter().enumerate() {
-                    let (vector, lane) = (output / lanes, output % lanes);
-                    let place = 2 * (vector / 2 * lanes + lane) + vector % 2;
-                    let (weights, _) = row.get(2 * first..).unwrap_or_default().as_chunks();
-                    for (step, weight) in run.chunks_exact_mut(strip_width).zip(weights) {
-                        step[place] = u16::from_le_bytes(*weight);
-                    }
+                    let (place, mut steps) = (place(output), run.chunks_exact_mut(strip_width));
+                    let (weights, rest) = row.get(BYTES * first..).unwrap_or_default().as_chunks();
+                    weights.iter().zip(&mut steps).for_each(|(weight, step)| step[place] = *weight);
+                    steps.take(1).for_each(|step| step[place][..rest.len()].copy_from_slice(rest));
                 }
             }
         }
     });
-    Ok(packed)
+}
+
+/// The two bf16 halves of each word, the lower first.
+#[inline(always)]
+pub fn widen<S: Simd>(simd: S, words: S::f32s) -> [S::f32s; 2] {
+    let words = simd.transmute_u32s_f32s(words);
+    [
+        simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(words, simd.splat_u32s(16))),
+        simd.transmute_f32s_u32s(simd.and_u32s(words, simd.splat_u32s(0xffff_0000))),
+    ]
+}
+
+/// How a GEMM multiplies a word of its inputs by the words of a strip.
+pub trait Step<S: Simd> {
+    /// Whether a vector of words becomes two vectors of weights.
+    const WIDENS: bool = false;
+
+    #[inline(always)]
+    fn add_product(simd: S, sums: S::f32s, inputs: S::f32s, weights: S::f32s) -> S::f32s {
+        simd.mul_add_e_f32s(inputs, weights, sums)
+    }
+}
+
+pub struct Plain;
+
+impl<S: Simd> Step<S> for Plain {}
+
+pub struct Widened;
+
+impl<S: Simd> Step<S> for Widened {
+    const WIDENS: bool = true;
 }
 
 /// The part of a GEMM that one register tile covers.
 pub struct Tile<'a> {
-    /// The values of `inputs` in each row.
+    /// The words of `inputs` in each row.
     pub rows: [&'a [f32]; TILE_ROWS],
     pub panel: &'a [u32],
     pub inputs: Range<usize>,
     pub all_inputs: usize,
+    /// Whether these inputs start the sums.
+    pub starts: bool,
 }
 
 impl Tile<'_> {
-    /// Carries on the sums of up to [`TILE_ROWS`] rows, or starts them if these are the first inputs.
+    /// Starts or carries on the sums of up to [`TILE_ROWS`] rows.
     #[inline(always)]
-    pub fn multiply<S: Simd>(&self, simd: S, sums: &mut [Sums]) {
+    pub fn multiply<S: Simd, T: Step<S>>(&self, simd: S, sums: &mut [Sums]) {
         if const { tile_vectors::<S>() == 4 } {
-            self.multiply_strips::<S, 4>(simd, sums)
+            self.multiply_strips::<S, T, 4>(simd, sums)
         } else {
-            self.multiply_strips::<S, 2>(simd, sums)
+            self.multiply_strips::<S, T, 2>(simd, sums)
         }
     }
 
     #[inline(always)]
-    fn multiply_strips<S: Simd, const VECTORS: usize>(&self, simd: S, sums: &mut [Sums]) {
+    fn multiply_strips<S: Simd, T: Step<S>, const VECTORS: usize>(&self, simd: S, sums: &mut [Sums]) {
         for strip in 0..PANEL / (VECTORS * S::F32_LANES) {
             match sums.len() {
-                1 => self.multiply_strip::<S, 1, VECTORS>(simd, strip, sums),
-                2 => self.multiply_strip::<S, 2, VECTORS>(simd, strip, sums),
-                3 => self.multiply_strip::<S, 3, VECTORS>(simd, strip, sums),
-                4 => self.multiply_strip::<S, 4, VECTORS>(simd, strip, sums),
-                5 => self.multiply_strip::<S, 5, VECTORS>(simd, strip, sums),
-                _ => self.multiply_strip::<S, TILE_ROWS, VECTORS>(simd, strip, sums),
+                1 => self.multiply_strip::<S, T, 1, VECTORS>(simd, strip, sums),
+                2 => self.multiply_strip::<S, T, 2, VECTORS>(simd, strip, sums),
+                3 => self.multiply_strip::<S, T, 3, VECTORS>(simd, strip, sums),
+                4 => self.multiply_strip::<S, T, 4, VECTORS>(simd, strip, sums),
+                5 => self.multiply_strip::<S, T, 5, VECTORS>(simd, strip, sums),
+                _ => self.multiply_strip::<S, T, TILE_ROWS, VECTORS>(simd, strip, sums),
             }
         }
     }
 
     #[inline(always)]
-    fn multiply_strip<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    fn multiply_strip<S: Simd, T: Step<S>, const ROWS: usize, const VECTORS: usize>(
         &self,
         simd: S,
         strip: usize,
         sums: &mut [Sums],
     ) {
-        let depth = self.inputs.len();
-        // A step is `VECTORS / 2` vectors of pairs, which cannot be written as an array length.
+        let (depth, vectors) = (self.inputs.len(), if T::WIDENS { VECTORS / 2 } else { VECTORS });
         let first_step = strip * self.all_inputs + self.inputs.start;
-        let pairs = &cast_slice::<_, S::u32s>(self.panel)[first_step * VECTORS / 2..][..depth * VECTORS / 2];
+        let words = &cast_slice::<_, S::f32s>(self.panel)[first_step * vectors..][..depth * vectors];
         let mut rows: [&[f32]; ROWS] = [&[]; ROWS];
         let mut tile = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
         for row in 0..ROWS {
             rows[row] = &self.rows[row][..depth];
-            if self.inputs.start > 0 {
+            if !self.starts {
                 tile[row] = cast_slice(&sums[row])[strip];
             }
         }
-        for (input, step) in (0..depth).zip(pairs.chunks_exact(VECTORS / 2)) {
+        for (input, step) in (0..depth).zip(words.chunks_exact(vectors)) {
             let mut weights = [simd.splat_f32s(0.0); VECTORS];
-            for (pair, weights) in step.iter().zip(weights.chunks_exact_mut(2)) {
-                weights[0] = simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(*pair, simd.splat_u32s(16)));
-                weights[1] = simd.transmute_f32s_u32s(simd.and_u32s(*pair, simd.splat_u32s(0xffff_0000)));
+            for vector in 0..VECTORS {
+                weights[vector] = if T::WIDENS { widen(simd, step[vector / 2])[vector % 2] } else { step[vector] };
             }
-            add_outer_product(simd, &mut tile, std::array::from_fn(|row| rows[row][input]), weights);
+            for row in 0..ROWS {
+                let inputs = simd.splat_f32s(rows[row][input]);
+                for vector in 0..VECTORS {
+                    tile[row][vector] = T::add_product(simd, tile[row][vector], inputs, weights[vector]);
+                }
+            }
         }
         for row in 0..ROWS {
             cast_slice_mut(&mut sums[row])[strip] = tile[row];

@@ -64,7 +64,15 @@ impl Executable for Kernels {
         let time = |op: usize| {
             let start = Instant::now();
             run_together(self.arch, &self.kernels[op..=op])?;
-            Ok(OpTiming { op, kernel: None, start, duration: start.elapsed() })
+            let duration = start.elapsed();
+            let longest = self.kernels[op].iter().max_by_key(|kernel| kernel.plan().nanos);
+            Ok(OpTiming {
+                op,
+                kernel: None,
+                source: longest.map(|kernel| kernel.source()).unwrap_or_default(),
+                start,
+                duration,
+            })
         };
         (0..self.kernels.len()).map(time).collect()
     }

@@ -58,8 +58,12 @@ impl StandIns {
         })
     }
 
-    /// The kernels that do the work of `op`, in order.
-    pub fn lower(&mut self, mut op: Op) -> Result<Vec<Box<dyn AnyKernel>>> {
+    /// The kernels that do the work of `op`, in order. `plain` gives those of an op that has no quantised rows.
+    pub fn lower(
+        &mut self,
+        mut op: Op,
+        plain: impl FnOnce(Op) -> Result<Vec<Box<dyn AnyKernel>>>,
+    ) -> Result<Vec<Box<dyn AnyKernel>>> {
         let (mut before, mut after) = (Vec::<Box<dyn AnyKernel>>::new(), Vec::new());
         for (place, (tensor, width, direction)) in operands(&mut op).into_iter().enumerate() {
             if tensor.dtype() != DType::E4m3 {
@@ -82,7 +86,7 @@ impl StandIns {
             }
             _ => {}
         }
-        Ok(before.into_iter().chain([super::kernel(&op)]).chain(after).collect())
+        Ok(before.into_iter().chain(plain(op)?).chain(after).collect())
     }
 }
 

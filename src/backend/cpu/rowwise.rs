@@ -1,4 +1,4 @@
-//! Norm, gather and difference. An item is a row.
+//! Norm, gather, difference and levels. An item is a row.
 
 use anyhow::Result;
 use half::bf16;
@@ -158,6 +158,31 @@ impl Kernel for Difference {
             store(simd, output, at, difference);
         }
         self.norms.row_mut(row)[0] = simd.reduce_sum_f32s(norm);
+        Ok(())
+    }
+}
+
+pub struct Levels {
+    pixels: Matrix<f32>,
+    output: Matrix<i32>,
+}
+
+impl Levels {
+    pub fn new(op: &ops::Levels) -> Self {
+        Self { pixels: Matrix::new(&op.pixels), output: Matrix::new(&op.output) }
+    }
+}
+
+impl Kernel for Levels {
+    fn work(&self) -> Work {
+        Work::rows(self.pixels.rows(), self.pixels.cols())
+    }
+
+    #[inline(always)]
+    fn run<S: Simd>(&self, _: S, row: usize, _: &mut [f32]) -> Result<()> {
+        let colours = self.pixels.row(row);
+        let word = colours.iter().rfold(0, |word, &colour| word << 8 | i32::from(ops::Levels::of(colour)));
+        self.output.row_mut(row)[0] = if colours.iter().sum::<f32>().is_finite() { word } else { -1 };
         Ok(())
     }
 }

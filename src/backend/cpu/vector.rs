@@ -14,7 +14,7 @@ pub const fn tile_vectors<S: Simd>() -> usize {
     if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
-/// The step of every GEMM: `sums[r][v] += left[r] * right[v]`.
+/// The step of attention's GEMMs: `sums[r][v] += left[r] * right[v]`.
 #[inline(always)]
 pub fn add_outer_product<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,

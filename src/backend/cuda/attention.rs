@@ -1,12 +1,11 @@
 //! Launches `kernels/attention_*.cu`.
 
 use std::f32::consts::LOG2_E;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::Cuda;
-use super::launch::{Launch, Matrix, QuantisedRows};
+use super::launch::{Context, Launch, Matrix, QuantisedRows};
 use super::memory::Allocation;
 use super::modules::Kernel;
 use super::rowwise::RotateParams;
@@ -80,59 +79,66 @@ fn scale(heads: Heads) -> f32 {
     LOG2_E / (heads.size as f32).sqrt()
 }
 
-/// Where decoding's splits meet: a counter for each sequence and KV head, then their partial results. Launches run one
-/// at a time, so all that need this many of both share it.
-pub(super) type SplitScratch = ([usize; 2], Weak<Allocation>);
+/// When a decoding pass asks for [`DECODE_CARVEOUT`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Carveout {
+    IfSmall,
+    Always,
+    Never,
+}
 
-impl Cuda {
-    pub(super) fn attention_mma(&self, kernel: Rc<Kernel>, op: &Attention) -> Result<Launch> {
-        let Attention { qkv, heads, sequences, longest, output, .. } = op;
-        let grid = [kernel.row_tiles(*longest), kernel.col_tiles(heads.query_width()), sequences.rows()];
-        let kv = qkv.slice_cols(heads.query_width()..heads.width());
-        Launch::new(kernel, grid, AttentionParams::new(*heads, qkv, &kv, output, sequences))
-    }
+pub(super) fn attention_mma(_: &Context, kernel: Rc<Kernel>, op: &Attention) -> Result<Launch> {
+    let Attention { qkv, heads, sequences, longest, output, .. } = op;
+    let grid = [kernel.row_tiles(*longest), kernel.col_tiles(heads.query_width()), sequences.rows()];
+    let kv = qkv.slice_cols(heads.query_width()..heads.width());
+    Launch::new(kernel, grid, AttentionParams::new(*heads, qkv, &kv, output, sequences))
+}
 
-    pub(super) fn attention_wgmma(&self, kernel: Rc<Kernel>, op: &Attention) -> Result<Launch> {
-        let (geometry, codes) = (kernel.geometry, op.codes.as_ref());
-        let codes_map =
-            codes.map(|codes| TensorMap::ragged(&codes.codes, [geometry.tile_rows, WGMMA_HEAD_SIZE as u32]));
-        let store_cols = geometry.store_cols * (op.qkv.dtype().bytes() / op.output.dtype().bytes()) as u32;
-        let params = WgmmaParams {
-            qkv: TensorMap::ragged(&op.qkv, [geometry.tile_rows, geometry.store_cols])?,
-            output: TensorMap::ragged(&op.output, [STORE_ROWS, store_cols])?,
-            sequences: (&op.sequences).into(),
-            heads: op.heads.query as i32,
-            scale: scale(op.heads) * codes.map_or(1.0, |codes| codes.scales.iter().product()),
-            quantised: QuantisedRows { codes: (&op.output).into(), width: op.heads.query_width() as i32 },
-            codes: codes_map.transpose()?.unwrap_or_default(),
-        };
-        let cluster = geometry.cluster as usize;
-        Launch::new(kernel, [self.multiprocessors / cluster * cluster, 1, 1], params)
-    }
+pub(super) fn attention_wgmma(context: &Context, kernel: Rc<Kernel>, op: &Attention) -> Result<Launch> {
+    let (geometry, codes) = (kernel.geometry, op.codes.as_ref());
+    let codes_map = codes.map(|codes| TensorMap::ragged(&codes.codes, [geometry.tile_rows, WGMMA_HEAD_SIZE as u32]));
+    let store_cols = geometry.store_cols * (op.qkv.dtype().bytes() / op.output.dtype().bytes()) as u32;
+    let params = WgmmaParams {
+        qkv: TensorMap::ragged(&op.qkv, [geometry.tile_rows, geometry.store_cols])?,
+        output: TensorMap::ragged(&op.output, [STORE_ROWS, store_cols])?,
+        sequences: (&op.sequences).into(),
+        heads: op.heads.query as i32,
+        scale: scale(op.heads) * codes.map_or(1.0, |codes| codes.scales.iter().product()),
+        quantised: QuantisedRows { codes: (&op.output).into(), width: op.heads.query_width() as i32 },
+        codes: codes_map.transpose()?.unwrap_or_default(),
+    };
+    let cluster = geometry.cluster as usize;
+    Launch::new(kernel, [context.multiprocessors / cluster * cluster, 1, 1], params)
+}
 
-    pub(super) fn prefill_attention(&self, kernel: Rc<Kernel>, op: &PagedAttention) -> Result<Launch> {
-        let grid = [kernel.row_tiles(op.most_queries), op.heads.query, op.sequences.rows()];
-        Launch::new(kernel, grid, AttentionParams::paged(op))
-    }
+pub(super) fn prefill_attention(_: &Context, kernel: Rc<Kernel>, op: &PagedAttention) -> Result<Launch> {
+    let grid = [kernel.row_tiles(op.most_queries), op.heads.query, op.sequences.rows()];
+    Launch::new(kernel, grid, AttentionParams::paged(op))
+}
 
-    pub(super) fn decode_attention(&self, kernel: Rc<Kernel>, rotate: &Rotate, op: &PagedAttention) -> Result<Launch> {
-        let PagedAttention { heads, sequences, block_tables, .. } = op;
-        // This kernel's tile is the pages of a split by the floats of a partial result.
-        let grid @ [splits, ..] = [kernel.row_tiles(block_tables.cols()), heads.kv, sequences.rows()];
-        let words =
-            [sequences.rows() * heads.kv, sequences.rows() * heads.query * splits * kernel.geometry.tile_cols as usize];
-        let (held, scratch) = self.split_scratch.take();
-        let memory = match scratch.upgrade() {
-            Some(memory) if held == words => memory,
-            _ => Rc::new(Allocation::zeroed(&self.stream, 4 * (words[0] + words[1]).max(1))?),
-        };
-        self.split_scratch.replace((words, Rc::downgrade(&memory)));
-        let (arrivals, partials) = (memory.address(), memory.address() + 4 * words[0] as u64);
-        let attention = AttentionParams { arrivals, partials, ..AttentionParams::paged(op) };
-        let mut launch = Launch::new(kernel, grid, DecodeParams { attention, rotate: rotate.into() })?;
-        launch.scratch = Some(memory);
-        let is_small = grid.iter().product::<usize>() <= CARVEOUT_WAVES * self.multiprocessors;
-        launch.carveout = (is_small && self.card.has_launch_carveout()).then_some(DECODE_CARVEOUT);
-        Ok(launch)
-    }
+pub(super) fn decode_attention(
+    context: &Context,
+    kernel: Rc<Kernel>,
+    (rotate, op): &(Rotate, PagedAttention),
+    carveout: Carveout,
+) -> Result<Launch> {
+    let PagedAttention { heads, sequences, block_tables, .. } = op;
+    // This kernel's tile is the pages of a split by the floats of a partial result.
+    let grid @ [splits, ..] = [kernel.row_tiles(block_tables.cols()), heads.kv, sequences.rows()];
+    let words =
+        [sequences.rows() * heads.kv, sequences.rows() * heads.query * splits * kernel.geometry.tile_cols as usize];
+    let (held, scratch) = context.split_scratch.take();
+    let memory = match scratch.upgrade() {
+        Some(memory) if held == words => memory,
+        _ => Rc::new(Allocation::zeroed(&context.stream, 4 * (words[0] + words[1]).max(1))?),
+    };
+    context.split_scratch.replace((words, Rc::downgrade(&memory)));
+    let (arrivals, partials) = (memory.address(), memory.address() + 4 * words[0] as u64);
+    let attention = AttentionParams { arrivals, partials, ..AttentionParams::paged(op) };
+    let mut launch = Launch::new(kernel, grid, DecodeParams { attention, rotate: rotate.into() })?;
+    launch.scratch = Some(memory);
+    let is_small = grid.iter().product::<usize>() <= CARVEOUT_WAVES * context.multiprocessors;
+    let is_wanted = carveout == Carveout::Always || carveout == Carveout::IfSmall && is_small;
+    launch.carveout = (is_wanted && context.card.has_launch_carveout()).then_some(DECODE_CARVEOUT);
+    Ok(launch)
 }

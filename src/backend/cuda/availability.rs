@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
 
 use super::driver::{self, DriverError, output};
-use super::{ARCHITECTURES, NVCC_VERSION};
+use super::modules::{ARCHITECTURES, NVCC_VERSION};
 
 /// A major and a minor number.
 pub type Version = (i32, i32);

@@ -1,16 +1,33 @@
 //! One kernel launch, and the Rust side of the parameter types in `kernels/kernel.cuh`.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::ffi::c_void;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use cudarc::driver::sys::{self, CUlaunchAttributeID};
 
+use super::availability::Card;
 use super::driver::{self, Stream};
 use super::memory::Allocation;
 use super::modules::Kernel;
 use crate::backend::{Tensor, ops};
+
+/// Where decoding's splits meet: a counter for each sequence and KV head, then their partial results. Launches run one
+/// at a time, so all that need this many of both share it.
+pub(super) type SplitScratch = ([usize; 2], Weak<Allocation>);
+
+/// What a launcher knows besides its op.
+pub(super) struct Context<'a> {
+    pub card: &'a Card,
+    pub multiprocessors: usize,
+    pub stream: &'a Arc<Stream>,
+    pub split_scratch: &'a RefCell<SplitScratch>,
+    /// The ops that follow in the program.
+    pub later_ops: &'a [ops::Op],
+}
 
 /// The default is an absent tensor.
 #[repr(C)]
@@ -74,8 +91,12 @@ impl Launch {
         Ok(Self { kernel, grid, parameters, scratch: None, carveout: None })
     }
 
-    pub fn name(&self) -> &str {
+    pub fn name(&self) -> &'static str {
         self.kernel.name
+    }
+
+    pub fn source(&self) -> String {
+        format!("kernels/{}.cu", self.kernel.module_name)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -23,8 +23,19 @@ pub struct Module {
     pub kernels: &'static [&'static str],
     /// The kernels that this build's nvcc compiled badly.
     pub left_out: &'static [&'static str],
+    /// Of each kernel's machine code for Hopper.
+    pub resources: &'static [Resources],
     #[serde(skip)]
     fatbin: &'static [u8],
+}
+
+/// What ptxas reports of a kernel.
+#[derive(Serialize)]
+pub struct Resources {
+    pub kernel: &'static str,
+    pub registers: u32,
+    /// Stored and loaded.
+    pub spilled_bytes: u32,
 }
 
 pub static MODULES: &[Module] = include!(concat!(env!("OUT_DIR"), "/modules.rs"));
@@ -56,6 +67,7 @@ pub(super) struct Geometry {
 
 pub(super) struct Kernel {
     pub name: &'static str,
+    pub module_name: &'static str,
     pub function: CUfunction,
     pub geometry: Geometry,
     _module: Rc<Owned<CUmodule>>,
@@ -111,7 +123,7 @@ impl Library {
             self.stream.synchronise()?;
             let shared_bytes = geometry.shared_bytes as i32;
             driver::cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)?;
-            Ok(Kernel { name, function, geometry, _module: module })
+            Ok(Kernel { name, module_name: embedded.name, function, geometry, _module: module })
         }
     }
 

@@ -76,7 +76,7 @@ impl Executable for Launches {
         }
         let timing = |((op, launch), pair): (&(usize, Launch), &[Owned<CUevent>])| {
             let (start, duration) = (began + pair[0].since(&marks[0])?, pair[1].since(&pair[0])?);
-            Ok(OpTiming { op: *op, kernel: Some(launch.name().into()), start, duration })
+            Ok(OpTiming { op: *op, kernel: Some(launch.name().into()), source: launch.source(), start, duration })
         };
         self.launches.iter().zip(marks.windows(2)).map(timing).collect()
     }

@@ -3,7 +3,6 @@
 //! A fault leaves a process's CUDA context unusable, and a hang cannot be interrupted, so the check runs in a child
 //! process. That is this same program, which [`run_if_child`] takes over before its `main` starts.
 
-use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{self, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,8 +13,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use crossbeam_channel::RecvTimeoutError;
 use serde::{Deserialize, Serialize};
 
+use super::backend::{Cuda, Verdicts};
+use super::child;
 use super::store::Store;
-use super::{Cuda, child};
 use crate::backend::Device;
 use crate::backend::cases::compare::{Frames, check};
 use crate::backend::cases::stage::{Purpose, Stage};
@@ -30,9 +30,6 @@ const TRIAL_LIMIT: Duration = Duration::from_secs(10);
 const LOADING_LIMIT: Duration = Duration::from_secs(600);
 /// With so few SMs to fill, small cases give a persistent kernel several turns.
 const MULTIPROCESSORS: usize = 2;
-
-/// By kernel: nothing if it passed, and else why it failed.
-pub type Verdicts = BTreeMap<String, Option<String>>;
 
 /// What the child tells its parent, a line each.
 #[derive(Serialize, Deserialize)]
@@ -154,7 +151,8 @@ fn send(report: &Report) -> Result<()> {
 
 /// Returns the last report.
 fn run_trials((ordinal, first, failed): (usize, usize, Vec<String>)) -> Result<Report> {
-    let cuda = Cuda { multiprocessors: MULTIPROCESSORS, ..Cuda::unchecked(ordinal)? };
+    let mut cuda = Cuda::unchecked(ordinal)?;
+    cuda.multiprocessors = MULTIPROCESSORS;
     let (device, mut trial) = (Device::new(cuda.clone()), 0);
     for case in representative(&device) {
         let case: &dyn Case = &*case;

@@ -4,8 +4,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::Cuda;
-use super::launch::{Launch, Matrix};
+use super::launch::{Context, Launch, Matrix};
 use super::modules::Kernel;
 use crate::backend::Tensor;
 use crate::backend::ops::{BandToTokens, BlockDct, Direction, EulerStep, Spectra, dct_basis};
@@ -39,42 +38,39 @@ impl Transform {
     }
 }
 
-impl Cuda {
-    pub(super) fn block_dct(&self, kernel: Rc<Kernel>, op: &BlockDct) -> Result<Launch> {
-        let transform = Transform { direction: op.direction, side: op.spectra.block, gain: 1.0 };
-        self.spectral(kernel, &transform, &op.spectra, &op.jobs, &op.pictures)
-    }
+pub(super) fn block_dct(_: &Context, kernel: Rc<Kernel>, op: &BlockDct) -> Result<Launch> {
+    let transform = Transform { direction: op.direction, side: op.spectra.block, gain: 1.0 };
+    launch(kernel, &transform, &op.spectra, &op.jobs, &op.pictures)
+}
 
-    pub(super) fn band_to_tokens(&self, kernel: Rc<Kernel>, op: &BandToTokens) -> Result<Launch> {
-        let Spectra { side, block, .. } = op.spectra;
-        let transform = Transform { direction: Direction::Inverse, side, gain: side as f32 / block as f32 };
-        self.spectral(kernel, &transform, &op.spectra, &op.jobs, &op.tokens)
-    }
+pub(super) fn band_to_tokens(_: &Context, kernel: Rc<Kernel>, op: &BandToTokens) -> Result<Launch> {
+    let Spectra { side, block, .. } = op.spectra;
+    let transform = Transform { direction: Direction::Inverse, side, gain: side as f32 / block as f32 };
+    launch(kernel, &transform, &op.spectra, &op.jobs, &op.tokens)
+}
 
-    pub(super) fn euler_step(&self, kernel: Rc<Kernel>, op: &EulerStep) -> Result<Launch> {
-        let Spectra { side, block, .. } = op.spectra;
-        let transform = Transform { direction: Direction::Forward, side, gain: block as f32 / side as f32 };
-        self.spectral(kernel, &transform, &op.spectra, &op.jobs, &op.velocity)
-    }
+pub(super) fn euler_step(_: &Context, kernel: Rc<Kernel>, op: &EulerStep) -> Result<Launch> {
+    let Spectra { side, block, .. } = op.spectra;
+    let transform = Transform { direction: Direction::Forward, side, gain: block as f32 / side as f32 };
+    launch(kernel, &transform, &op.spectra, &op.jobs, &op.velocity)
+}
 
-    fn spectral(
-        &self,
-        kernel: Rc<Kernel>,
-        transform: &Transform,
-        spectra: &Spectra,
-        jobs: &Tensor,
-        other: &Tensor,
-    ) -> Result<Launch> {
-        let params = SpectralParams {
-            coefficients: spectra.coefficients.address(),
-            jobs: jobs.into(),
-            other: other.into(),
-            channels: spectra.channels as i32,
-            block: spectra.block as i32,
-            side: spectra.side as i32,
-            basis: transform.basis(),
-        };
-        let grid = [kernel.col_tiles(spectra.most_blocks * spectra.channels), jobs.rows(), 1];
-        Launch::new(kernel, grid, params)
-    }
+fn launch(
+    kernel: Rc<Kernel>,
+    transform: &Transform,
+    spectra: &Spectra,
+    jobs: &Tensor,
+    other: &Tensor,
+) -> Result<Launch> {
+    let params = SpectralParams {
+        coefficients: spectra.coefficients.address(),
+        jobs: jobs.into(),
+        other: other.into(),
+        channels: spectra.channels as i32,
+        block: spectra.block as i32,
+        side: spectra.side as i32,
+        basis: transform.basis(),
+    };
+    let grid = [kernel.col_tiles(spectra.most_blocks * spectra.channels), jobs.rows(), 1];
+    Launch::new(kernel, grid, params)
 }

@@ -1,8 +1,8 @@
 //! Every op's kernel variants, best first. A new variant is a kernel in `kernels/` and an entry here.
 
-use super::Cuda;
-use super::variants::{Candidates, Entry, Family, Launcher, Listing, Table, UNFUSED};
-use super::{linear, wgmma};
+use super::attention::{self, Carveout};
+use super::variants::{Candidates, Entry, Family, Launcher, Listing, ROW_SCALE, Table, UNFUSED};
+use super::{convolution, linear, rowwise, spectral, wgmma};
 use crate::backend::ops::*;
 use crate::backend::{DType, Tensor};
 
@@ -14,6 +14,10 @@ const WGMMA_CHANNELS: usize = 64;
 const SUITS: f64 = 0.0;
 const GENERAL: f64 = 1.0;
 const UNSUITED: f64 = 2.0;
+/// A variant that no one has timed goes last, so it runs only if it is asked for or `tune` finds it faster.
+const UNTIMED: f64 = f64::INFINITY;
+/// The widest row that a norm can give one scale.
+const ROW_SCALE_WIDTH: usize = 3072;
 
 fn rank(suits: bool) -> f64 {
     if suits { SUITS } else { UNSUITED }
@@ -32,6 +36,7 @@ fn gemm_problem(op: &Linear) -> (String, usize) {
     let traits = [
         suffix(weight.quantised, " e4m3"),
         suffix(op.activation != Activation::None, &format!(" {:?}", op.activation)),
+        suffix(op.reads_norm, " after a norm"),
         suffix(gate.is_some(), " gated"),
         suffix(output.dtype() != DType::Bf16, &format!(" to {:?}", output.dtype())),
         op.window.map_or(String::new(), |window| format!(" {:?}", window.resample)),
@@ -52,7 +57,7 @@ const GEMM_WGMMA: Family<Linear> = Family {
     when: "Hopper, rows of whole 16 bytes, no f32 output; by default from 256 inputs and outputs on",
     instance: |op| wgmma::epilogue(op).map(Into::into),
     is_default: |op| op.gemms[0].weight.inputs.min(op.gemms[0].weight.outputs) >= WGMMA_WIDTH,
-    launch: |cuda, kernel, op| cuda.gemm_wgmma(kernel, op, None),
+    launch: |context, kernel, op| wgmma::gemm_wgmma(context, kernel, op, None),
     variants: &[
         Entry("wgmma_192x2", "linear_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
         Entry("wgmma_256x2", "linear_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
@@ -76,26 +81,43 @@ const GEMM: Table<Linear> = Table {
                 Entry("mma_64x64", "linear_mma_64x64", |op, sms| rank(linear::tiles(op, [64, 64]) >= sms)),
                 Entry("mma_32x32", "linear_mma_32x32", |_, _| GENERAL),
             ],
-            ..always("mma", Cuda::gemm_mma)
+            ..always("mma", linear::gemm_mma)
         },
     ],
 };
 
+fn takes_row_scales(op: &Linear) -> bool {
+    op.reads_norm && op.gemms[0].weight.inputs <= ROW_SCALE_WIDTH
+}
+
 const GEMM_FP8: Table<Linear> = Table {
     op: "gemm_fp8",
     problem: gemm_problem,
-    families: &[Family {
-        when: "Hopper",
-        is_default: |_| true,
-        variants: &[
-            Entry("wgmma_192x2", "linear_fp8_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
-            Entry("wgmma_256x2", "linear_fp8_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
-            Entry("wgmma_192x1", "linear_fp8_wgmma_192x1_{}", |op, sms| waves(op, sms, [192, 1], 0.95)),
-            Entry("wgmma_128x1", "linear_fp8_wgmma_128x1_{}", |op, sms| waves(op, sms, [128, 1], 0.82)),
-            Entry("wgmma_96x2", "linear_fp8_wgmma_96x2_{}", |op, sms| waves(op, sms, [96, 2], 0.85)),
-        ],
-        ..GEMM_WGMMA
-    }],
+    families: &[
+        Family {
+            when: "Hopper",
+            is_default: |_| true,
+            variants: &[
+                Entry("wgmma_192x2", "linear_fp8_wgmma_192x2_{}", |op, sms| waves(op, sms, [192, 2], 1.0)),
+                Entry("wgmma_256x2", "linear_fp8_wgmma_256x2_{}", |op, sms| waves(op, sms, [256, 2], 0.98)),
+                Entry("wgmma_192x1", "linear_fp8_wgmma_192x1_{}", |op, sms| waves(op, sms, [192, 1], 0.95)),
+                Entry("wgmma_128x1", "linear_fp8_wgmma_128x1_{}", |op, sms| waves(op, sms, [128, 1], 0.82)),
+                Entry("wgmma_96x2", "linear_fp8_wgmma_96x2_{}", |op, sms| waves(op, sms, [96, 2], 0.85)),
+            ],
+            ..GEMM_WGMMA
+        },
+        Family {
+            name: ROW_SCALE,
+            when: "Hopper, after a norm of up to 3,072; never by default",
+            instance: |op| wgmma::epilogue(op).filter(|_| takes_row_scales(op)).map(Into::into),
+            is_default: |_| false,
+            variants: &[
+                Entry("row_scale_128x2", "linear_fp8_wgmma_row_scale_128x2_{}", |_, _| UNTIMED),
+                Entry("row_scale_256x2", "linear_fp8_wgmma_row_scale_256x2_{}", |_, _| UNTIMED),
+            ],
+            ..GEMM_WGMMA
+        },
+    ],
 };
 
 const GEMV: Table<Linear> = Table {
@@ -106,23 +128,41 @@ const GEMV: Table<Linear> = Table {
         variants: &[
             Entry("stream_8", "linear_stream_8{}", |op, _| rank(linear::most_rows(op) <= 8)),
             Entry("stream_16", "linear_stream_16{}", |_, _| GENERAL),
+            Entry("stream_8_lines", "linear_stream_8_lines{}", |_, _| UNTIMED),
+            Entry("stream_8_sweep", "linear_stream_8_sweep{}", |_, _| UNTIMED),
+            Entry("stream_8_next", "linear_stream_8_next{}", |_, _| UNTIMED),
         ],
-        ..always("stream", |cuda, kernel, op| cuda.gemv(kernel, op, None))
+        ..always("stream", |context, kernel, op| linear::gemv(context, kernel, op, None))
     }],
+};
+
+const NORM_STREAM: Family<(Norm, Linear)> = Family {
+    when: "a plain RMS norm",
+    instance: |(norm, op)| linear::takes_norm(op, norm).then(|| suffix(op.gemms[0].weight.quantised, "_fp8")),
+    variants: &[
+        Entry("stream_8", "linear_stream_8{}_normed", |(_, op), _| rank(linear::most_rows(op) <= 8)),
+        Entry("stream_16", "linear_stream_16{}_normed", |_, _| GENERAL),
+        Entry("stream_8_lines", "linear_stream_8_lines{}_normed", |_, _| UNTIMED),
+        Entry("stream_8_sweep", "linear_stream_8_sweep{}_normed", |_, _| UNTIMED),
+        Entry("stream_8_next", "linear_stream_8_next{}_normed", |_, _| UNTIMED),
+    ],
+    ..always("stream", |context, kernel, (norm, op)| linear::gemv(context, kernel, op, Some(norm)))
 };
 
 const NORM_GEMV: Table<(Norm, Linear)> = Table {
     op: "norm_gemv",
     problem: |(_, op)| gemm_problem(op),
     families: &[
+        NORM_STREAM,
         Family {
-            when: "a plain RMS norm",
-            instance: |(norm, op)| linear::takes_norm(op, norm).then(|| suffix(op.gemms[0].weight.quantised, "_fp8")),
+            name: "squares",
+            when: "a plain RMS norm and e4m3 weights; never by default",
+            is_default: |_| false,
             variants: &[
-                Entry("stream_8", "linear_stream_8{}_normed", |(_, op), _| rank(linear::most_rows(op) <= 8)),
-                Entry("stream_16", "linear_stream_16{}_normed", |_, _| GENERAL),
+                Entry("squares_8", "linear_stream_8_squares{}_normed", |(_, op), _| rank(linear::most_rows(op) <= 8)),
+                Entry("squares_16", "linear_stream_16_squares{}_normed", |_, _| GENERAL),
             ],
-            ..always("stream", |cuda, kernel, (norm, op)| cuda.gemv(kernel, op, Some(norm)))
+            ..NORM_STREAM
         },
         Family::UNFUSED,
     ],
@@ -135,7 +175,7 @@ const QKV_WGMMA: Family<(Linear, Rotate)> = Family {
         Entry("wgmma_192x2", "qkv_wgmma_192x2{}", |(op, _), sms| waves(op, sms, [192, 2], 1.0)),
         Entry("wgmma_192x1", "qkv_wgmma_192x1{}", |(op, _), sms| waves(op, sms, [192, 1], 0.95)),
     ],
-    ..always("wgmma", |cuda, kernel, (op, rotate)| cuda.gemm_wgmma(kernel, op, Some(rotate)))
+    ..always("wgmma", |context, kernel, (op, rotate)| wgmma::gemm_wgmma(context, kernel, op, Some(rotate)))
 };
 
 const QKV: Table<(Linear, Rotate)> = Table {
@@ -151,7 +191,16 @@ const QKV_FP8: Table<(Linear, Rotate)> = Table {
             variants: &[
                 Entry("wgmma_192x2", "qkv_fp8_wgmma_192x2{}", |(op, _), sms| waves(op, sms, [192, 2], 1.0)),
                 Entry("wgmma_192x1", "qkv_fp8_wgmma_192x1{}", |(op, _), sms| waves(op, sms, [192, 1], 0.95)),
+                Entry("wgmma_192x2_prefetch", "qkv_fp8_wgmma_192x2_prefetch{}", |_, _| UNTIMED),
             ],
+            ..QKV_WGMMA
+        },
+        Family {
+            name: ROW_SCALE,
+            when: "as wgmma, after a norm of up to 3,072; never by default",
+            instance: |pair| (QKV_WGMMA.instance)(pair).filter(|_| takes_row_scales(&pair.0)),
+            is_default: |_| false,
+            variants: &[Entry("row_scale_192x2", "qkv_fp8_wgmma_row_scale_192x2{}", |_, _| UNTIMED)],
             ..QKV_WGMMA
         },
         Family {
@@ -172,15 +221,16 @@ const CONVOLUTION: Table<(Linear, Window)> = Table {
             when: "Hopper, no stride; by default from 64 channels and outputs on",
             // Halving would need boxes that skip pixels, and only the VAE's encoder does it.
             instance: |(op, window)| {
-                (window.resample != Resample::Halve && wgmma::epilogue(op) == Some("plain")).then(String::new)
+                let applies = window.resample != Resample::Halve && wgmma::epilogue(op) == Some("plain");
+                applies.then(|| suffix((65..=96).contains(&op.gemms[0].input.cols()), "_from_96"))
             },
             is_default: |(op, _)| op.gemms[0].input.cols().min(op.gemms[0].weight.outputs) >= WGMMA_CHANNELS,
-            launch: |cuda, kernel, (op, window)| cuda.convolution_wgmma(kernel, op, *window),
+            launch: convolution::convolution_wgmma,
             variants: &[
-                Entry("wgmma_192", "convolution_wgmma_192", |(op, _), _| {
+                Entry("wgmma_192", "convolution_wgmma_192{}", |(op, _), _| {
                     op.gemms[0].weight.outputs.next_multiple_of(192) as f64
                 }),
-                Entry("wgmma_96", "convolution_wgmma_96", |(op, _), _| {
+                Entry("wgmma_96", "convolution_wgmma_96{}", |(op, _), _| {
                     op.gemms[0].weight.outputs.next_multiple_of(96) as f64
                 }),
             ],
@@ -190,7 +240,7 @@ const CONVOLUTION: Table<(Linear, Window)> = Table {
                 Entry("mma_128x32", "convolution_mma_128x32", |(op, _), _| rank(op.gemms[0].weight.outputs <= 32)),
                 Entry("mma_128x64", "convolution_mma_128x64", |_, _| GENERAL),
             ],
-            ..always("mma", |cuda, kernel, (op, _)| cuda.gemm_mma(kernel, op))
+            ..always("mma", |context, kernel, (op, _)| linear::gemm_mma(context, kernel, op))
         },
     ],
 };
@@ -199,7 +249,7 @@ const ATTENTION_WGMMA: Family<Attention> = Family {
     when: "Hopper, heads of 128",
     instance: |op| Some(format!("{}{}", op.heads.size, quantised(&op.output))),
     variants: &[Entry("wgmma", "attention_wgmma_{}", |_, _| GENERAL)],
-    ..always("wgmma", Cuda::attention_wgmma)
+    ..always("wgmma", attention::attention_wgmma)
 };
 
 const ATTENTION: Table<Attention> = Table {
@@ -216,7 +266,7 @@ const ATTENTION: Table<Attention> = Table {
                 }),
                 Entry("mma_64", "attention_joint_{}", |_, _| GENERAL),
             ],
-            ..always("mma", Cuda::attention_mma)
+            ..always("mma", attention::attention_mma)
         },
     ],
 };
@@ -227,16 +277,37 @@ const ATTENTION_FP8: Table<Attention> = Table {
     ..ATTENTION
 };
 
+const SPLIT_KV: Family<(Rotate, PagedAttention)> = Family {
+    instance: |(_, op)| Some(op.heads.size.to_string()),
+    variants: &[
+        Entry("split_kv", "attention_decode_{}", |_, _| GENERAL),
+        Entry("wide_merge", "attention_decode_{}_wide_merge", |_, _| UNTIMED),
+    ],
+    ..always("split_kv", |context, kernel, op| attention::decode_attention(context, kernel, op, Carveout::IfSmall))
+};
+
 const DECODE_ATTENTION: Table<(Rotate, PagedAttention)> = Table {
     op: "decode_attention",
     problem: |(_, op)| (format!("{}/{}x{}", op.heads.query, op.heads.kv, op.heads.size), op.sequences.rows()),
     families: &[
-        Family {
-            instance: |(_, op)| Some(op.heads.size.to_string()),
-            variants: &[Entry("split_kv", "attention_decode_{}", |_, _| GENERAL)],
-            ..always("split_kv", |cuda, kernel, (rotate, op)| cuda.decode_attention(kernel, rotate, op))
-        },
+        SPLIT_KV,
         Family::UNFUSED,
+        Family {
+            name: "carveout",
+            when: "never by default",
+            is_default: |_| false,
+            launch: |context, kernel, op| attention::decode_attention(context, kernel, op, Carveout::Always),
+            variants: &[Entry("carveout", "attention_decode_{}", |_, _| UNTIMED)],
+            ..SPLIT_KV
+        },
+        Family {
+            name: "no_carveout",
+            when: "never by default",
+            is_default: |_| false,
+            launch: |context, kernel, op| attention::decode_attention(context, kernel, op, Carveout::Never),
+            variants: &[Entry("no_carveout", "attention_decode_{}", |_, _| UNTIMED)],
+            ..SPLIT_KV
+        },
     ],
 };
 
@@ -252,7 +323,7 @@ const NORM: Table<Norm> = Table {
                     .then(|| format!("{}{}", op.input.cols(), quantised(&op.output)))
             },
             variants: &[Entry("exact", "norm_{}", |_, _| GENERAL)],
-            ..always("exact", Cuda::norm)
+            ..always("exact", rowwise::norm)
         },
         Family {
             when: "widths up to 8,192",
@@ -261,7 +332,14 @@ const NORM: Table<Norm> = Table {
                 Some(format!("{capacity}{}", quantised(&op.output)))
             },
             variants: &[Entry("padded", "norm_{}", |_, _| GENERAL)],
-            ..always("padded", Cuda::norm)
+            ..always("padded", rowwise::norm)
+        },
+        Family {
+            when: "a quantised output of up to 3,072; by default only for the row_scale GEMMs",
+            instance: |op| (op.input.cols() <= ROW_SCALE_WIDTH).then(|| quantised(&op.output)),
+            is_default: |_| false,
+            variants: &[Entry(ROW_SCALE, "norm_3072{}_row_scale", |_, _| UNTIMED)],
+            ..always(ROW_SCALE, rowwise::norm)
         },
     ],
 };
@@ -282,27 +360,46 @@ macro_rules! single {
 }
 
 const PREFILL_ATTENTION: Table<PagedAttention> =
-    single!("prefill_attention", "mma", "attention_prefill_{}", Cuda::prefill_attention, |op| Some(
+    single!("prefill_attention", "mma", "attention_prefill_{}", attention::prefill_attention, |op| Some(
         op.heads.size.to_string()
     ));
-const ROPE: Table<Rotate> = single!("rope", "plain", "rotate_{}", Cuda::rotate, |op| {
+const ROPE: Table<Rotate> = single!("rope", "plain", "rotate_{}", rowwise::rotate, |op| {
     op.codes.is_none().then(|| (op.heads.size / 8).next_power_of_two().to_string())
 });
-const ROPE_TABLE: Table<Rotations> = single!("rope_table", "plain", "rotations", Cuda::rotations);
-const QUANTISE: Table<Quantise> = single!("quantise", "plain", "quantise", Cuda::quantise);
-const GATHER: Table<Gather> = single!("gather", "plain", "gather", Cuda::gather);
-const ARGMAX: Table<Argmax> = single!("argmax", "plain", "argmax", Cuda::argmax);
-const TOP_K: Table<TopK> = single!("top_k", "plain", "top_k", Cuda::top_k);
-const DIFFERENCE: Table<Difference> = single!("difference", "plain", "difference", Cuda::difference);
-const BLOCK_DCT: Table<BlockDct> = single!("block_dct", "plain", "block_dct_{}", Cuda::block_dct, |op| {
-    Some(format!("{}_{}", if op.direction == Direction::Forward { "forward" } else { "inverse" }, op.spectra.block))
+const ROPE_TABLE: Table<Rotations> = single!("rope_table", "plain", "rotations", rowwise::rotations);
+const QUANTISE: Table<Quantise> = single!("quantise", "plain", "quantise", rowwise::quantise);
+const GATHER: Table<Gather> = single!("gather", "plain", "gather", rowwise::gather);
+const ARGMAX: Table<Argmax> = single!("argmax", "plain", "argmax", rowwise::argmax);
+const TOP_K: Table<TopK> = single!("top_k", "plain", "top_k", rowwise::top_k);
+const DIFFERENCE: Table<Difference> = single!("difference", "plain", "difference", rowwise::difference);
+const LEVELS: Table<Levels> = single!("levels", "plain", "levels", rowwise::levels);
+
+/// The table of a spectral op. Only the sizes that fall short of the copy rate have a second kernel.
+macro_rules! spectral {
+    ($op:ident, $instance:expr) => {
+        Table {
+            op: stringify!($op),
+            problem: |op| {
+                let Spectra { side, most_blocks, .. } = op.spectra;
+                (format!("{} band {side}", $instance(op)), most_blocks * op.jobs.rows())
+            },
+            families: &[Family {
+                instance: |op| Some($instance(op)),
+                variants: &[
+                    Entry("plain", concat!(stringify!($op), "_{}"), |_, _| GENERAL),
+                    Entry("retiled", concat!(stringify!($op), "_{}_retiled"), |_, _| UNTIMED),
+                ],
+                ..always("plain", spectral::$op)
+            }],
+        }
+    };
+}
+
+const BLOCK_DCT: Table<BlockDct> = spectral!(block_dct, |op: &BlockDct| {
+    format!("{}_{}", if op.direction == Direction::Forward { "forward" } else { "inverse" }, op.spectra.block)
 });
-const BAND_TO_TOKENS: Table<BandToTokens> =
-    single!("band_to_tokens", "plain", "band_to_tokens_{}", Cuda::band_to_tokens, |op| Some(
-        op.spectra.side.to_string()
-    ));
-const EULER_STEP: Table<EulerStep> =
-    single!("euler_step", "plain", "euler_step_{}", Cuda::euler_step, |op| Some(op.spectra.side.to_string()));
+const BAND_TO_TOKENS: Table<BandToTokens> = spectral!(band_to_tokens, |op: &BandToTokens| op.spectra.side.to_string());
+const EULER_STEP: Table<EulerStep> = spectral!(euler_step, |op: &EulerStep| op.spectra.side.to_string());
 
 /// A default family that applies to every op of its table, before its variants are filled in.
 const fn always<Op>(name: &'static str, launch: Launcher<Op>) -> Family<Op> {
@@ -332,6 +429,7 @@ pub(super) fn candidates(op: &Op, sms: usize) -> Candidates {
         Op::Argmax(op) => ARGMAX.candidates(op, sms),
         Op::TopK(op) => TOP_K.candidates(op, sms),
         Op::Difference(op) => DIFFERENCE.candidates(op, sms),
+        Op::Levels(op) => LEVELS.candidates(op, sms),
         Op::BlockDct(op) => BLOCK_DCT.candidates(op, sms),
         Op::BandToTokens(op) => BAND_TO_TOKENS.candidates(op, sms),
         Op::EulerStep(op) => EULER_STEP.candidates(op, sms),
@@ -367,6 +465,7 @@ pub fn listings() -> Vec<Listing> {
         ARGMAX,
         TOP_K,
         DIFFERENCE,
+        LEVELS,
         BLOCK_DCT,
         BAND_TO_TOKENS,
         EULER_STEP

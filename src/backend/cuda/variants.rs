@@ -1,21 +1,20 @@
-//! Kernel variants, and how one is chosen for an op. The tables themselves are in [`super::tables`].
+//! Kernel variants, and their order for an op. The tables themselves are in [`super::tables`].
 
 use std::rc::Rc;
-use std::str::FromStr;
-use std::sync::RwLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
 
-use super::launch::Launch;
+use super::launch::{Context, Launch};
 use super::modules::{self, Kernel};
-use super::{Cuda, tables};
 
 /// The variant of a fused op that runs its two parts as ops of their own.
 pub(super) const UNFUSED: &str = "unfused";
+/// The family of GEMMs that need one scale for each quantised row, and of norms that write such rows.
+pub(super) const ROW_SCALE: &str = "row_scale";
 
-pub(super) type Launcher<Op> = fn(&Cuda, Rc<Kernel>, &Op) -> Result<Launch>;
-type BoundLauncher = Rc<dyn Fn(&Cuda, Rc<Kernel>) -> Result<Launch>>;
+pub(super) type Launcher<Op> = fn(&Context, Rc<Kernel>, &Op) -> Result<Launch>;
+type BoundLauncher = Rc<dyn Fn(&Context, Rc<Kernel>) -> Result<Launch>>;
 
 /// The ways to run one op, best first.
 pub(super) struct Table<Op: 'static> {
@@ -94,7 +93,7 @@ impl<Op: Clone> Table<Op> {
                 let (kernel, op, launch) =
                     (modules::find(&pattern.replace("{}", &instance)), shared.clone(), family.launch);
                 if kernel.is_some() || name == UNFUSED {
-                    let launch = Rc::new(move |cuda: &Cuda, kernel| launch(cuda, kernel, &op));
+                    let launch = Rc::new(move |context: &Context, kernel| launch(context, kernel, &op));
                     variants.push(Variant {
                         op: self.op,
                         family: family.name,
@@ -106,80 +105,5 @@ impl<Op: Clone> Table<Op> {
             }
         }
         Candidates { problem: format!("{} {shape}", self.op), rows, variants }
-    }
-}
-
-/// `OP=NAME`, where the name is a variant's or a family's.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Preference {
-    op: String,
-    name: String,
-}
-
-impl FromStr for Preference {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let (op, name) = text.split_once('=').context("a choice of kernel is OP=NAME, such as gemm=wgmma_128x1")?;
-        let listings = tables::listings();
-        let mut ops: Vec<_> = listings.iter().map(|listing| listing.op).collect();
-        ops.dedup();
-        ensure!(ops.contains(&op), "there is no op {op}; the ops are {}", ops.join(", "));
-        let own = listings.iter().filter(|listing| listing.op == op);
-        let mut names: Vec<_> = own.flat_map(|own| [own.family].into_iter().chain(own.variants.clone())).collect();
-        names.dedup();
-        ensure!(names.contains(&name), "{op} has no variant {name}; it has {}", names.join(", "));
-        Ok(Self { op: op.into(), name: name.into() })
-    }
-}
-
-impl From<&Variant> for Preference {
-    fn from(variant: &Variant) -> Self {
-        Self { op: variant.op.into(), name: variant.name.into() }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum KernelSet {
-    /// All that the card can run
-    #[default]
-    Fastest,
-    /// Only those that every card from sm_80 on can run
-    Portable,
-}
-
-/// What a user asks of the choice of kernels.
-#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
-#[command(next_help_heading = "Kernels")]
-pub struct KernelChoice {
-    /// Run an op with this variant or family wherever it applies; may be repeated. `specflow doctor` lists them
-    #[arg(long = "kernel", global = true, value_name = "OP=NAME")]
-    pub preferences: Vec<Preference>,
-    /// Run each fused op as its two parts
-    #[arg(long, global = true)]
-    pub no_fusion: bool,
-    /// Which CUDA kernels may run
-    #[arg(long, global = true, default_value = "fastest", ignore_case = true)]
-    pub kernels: KernelSet,
-}
-
-static PROCESS_CHOICE: RwLock<Option<KernelChoice>> = RwLock::new(None);
-
-impl KernelChoice {
-    /// Makes it the choice of every device that this process opens from now on.
-    pub fn install(self) {
-        *PROCESS_CHOICE.write().expect("no writer panics") = Some(self);
-    }
-
-    pub(crate) fn installed() -> Self {
-        PROCESS_CHOICE.read().expect("no writer panics").clone().unwrap_or_default()
-    }
-
-    /// Lower goes first. Of two preferences for one op, the later one wins.
-    pub(super) fn rank(&self, variant: &Variant) -> usize {
-        let names =
-            |wanted: &Preference| wanted.op == variant.op && [variant.name, variant.family].contains(&&*wanted.name);
-        let unfused = (self.no_fusion && variant.name == UNFUSED).then_some(self.preferences.len());
-        self.preferences.iter().rev().position(names).or(unfused).unwrap_or(usize::MAX)
     }
 }

@@ -4,8 +4,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::Cuda;
-use super::launch::{Launch, Matrix, optional};
+use super::launch::{Context, Launch, Matrix, optional};
 use super::linear::{self, LinearParams};
 use super::modules::Kernel;
 use super::rowwise::RotateParams;
@@ -66,32 +65,36 @@ pub(super) fn takes_rotation(op: &Linear, Rotate { heads, norm, pairing, append,
     plain && fits && norm.is_some() && append.is_none()
 }
 
-impl Cuda {
-    pub(super) fn gemm_wgmma(&self, kernel: Rc<Kernel>, op: &Linear, rotate: Option<&Rotate>) -> Result<Launch> {
-        let (geometry, &ops::Weight { outputs, inputs, .. }) = (kernel.geometry, &op.gemms[0].weight);
-        let stage_inputs = STAGE_BYTES / op.gemms[0].input.dtype().bytes() as u32;
-        let mut maps = [[TensorMap::default(); 3]; 2];
-        for (maps, gemm) in maps.iter_mut().zip(&op.gemms).filter(|(_, gemm)| gemm.input.rows() > 0) {
-            // The maps end before the scales of quantised rows.
-            let input = gemm.input.slice_cols(0..inputs);
-            let output = gemm.output.slice_cols(0..outputs.min(gemm.output.cols()));
-            *maps = [
-                TensorMap::tiled(&input, [geometry.tile_rows, stage_inputs])?,
-                TensorMap::tiled(&gemm.weight.packed, [geometry.weight_rows, stage_inputs])?,
-                TensorMap::tiled(&output, [STORE_ROWS, geometry.store_cols])?,
-            ];
-        }
-        let head_codes = optional(rotate.and_then(|rotate| rotate.codes.as_ref()));
-        self.launch_wgmma(
-            kernel,
-            linear::tiles(op, [TILE_ROWS * geometry.cluster as usize, geometry.tile_cols as usize]),
-            WgmmaParams { maps, op: op.into(), rotate: optional(rotate), head_codes },
-        )
+pub(super) fn gemm_wgmma(
+    context: &Context,
+    kernel: Rc<Kernel>,
+    op: &Linear,
+    rotate: Option<&Rotate>,
+) -> Result<Launch> {
+    let (geometry, &ops::Weight { outputs, inputs, .. }) = (kernel.geometry, &op.gemms[0].weight);
+    let stage_inputs = STAGE_BYTES / op.gemms[0].input.dtype().bytes() as u32;
+    let mut maps = [[TensorMap::default(); 3]; 2];
+    for (maps, gemm) in maps.iter_mut().zip(&op.gemms).filter(|(_, gemm)| gemm.input.rows() > 0) {
+        // The maps end before the scales of quantised rows.
+        let input = gemm.input.slice_cols(0..inputs);
+        let output = gemm.output.slice_cols(0..outputs.min(gemm.output.cols()));
+        *maps = [
+            TensorMap::tiled(&input, [geometry.tile_rows, stage_inputs])?,
+            TensorMap::tiled(&gemm.weight.packed, [geometry.weight_rows, stage_inputs])?,
+            TensorMap::tiled(&output, [STORE_ROWS, geometry.store_cols])?,
+        ];
     }
+    let head_codes = optional(rotate.and_then(|rotate| rotate.codes.as_ref()));
+    launch(
+        context,
+        kernel,
+        linear::tiles(op, [TILE_ROWS * geometry.cluster as usize, geometry.tile_cols as usize]),
+        WgmmaParams { maps, op: op.into(), rotate: optional(rotate), head_codes },
+    )
+}
 
-    /// As many clusters as the card holds share the `tiles`.
-    pub(super) fn launch_wgmma(&self, kernel: Rc<Kernel>, tiles: usize, params: WgmmaParams) -> Result<Launch> {
-        let cluster = kernel.geometry.cluster as usize;
-        Launch::new(kernel, [tiles.min(self.multiprocessors / cluster) * cluster, 1, 1], params)
-    }
+/// As many clusters as the card holds share the `tiles`.
+pub(super) fn launch(context: &Context, kernel: Rc<Kernel>, tiles: usize, params: WgmmaParams) -> Result<Launch> {
+    let cluster = kernel.geometry.cluster as usize;
+    Launch::new(kernel, [tiles.min(context.multiprocessors / cluster) * cluster, 1, 1], params)
 }

@@ -34,6 +34,7 @@ pub enum Op {
     Argmax(Argmax),
     TopK(TopK),
     Difference(Difference),
+    Levels(Levels),
     BlockDct(BlockDct),
     BandToTokens(BandToTokens),
     EulerStep(EulerStep),
@@ -102,12 +103,27 @@ pub struct Linear {
     /// Whether it usually has so few rows that reading the weights takes the time. The kernel follows from this and
     /// from the weight's shape, never from the rows, so a row's bits do not depend on its batch.
     pub streams_weights: bool,
+    /// Whether its inputs are quantised rows that the op just before it, a [`Norm`], writes. A backend may then have
+    /// the norm give all blocks of a row the same scale, and rely on that.
+    pub reads_norm: bool,
 }
 
 impl Linear {
     pub fn new(input: &Tensor, weight: &Weight, activation: Activation, output: &Tensor) -> Self {
         let gemm = Gemm { input: input.clone(), weight: weight.clone(), output: output.clone(), gate: None };
-        Self { gemms: vec![gemm], activation, accumulate: false, window: None, streams_weights: false }
+        Self {
+            gemms: vec![gemm],
+            activation,
+            accumulate: false,
+            window: None,
+            streams_weights: false,
+            reads_norm: false,
+        }
+    }
+
+    /// See [`Window::phases`].
+    pub fn phases(&self) -> usize {
+        self.window.map_or(1, Window::phases)
     }
 }
 
@@ -118,12 +134,13 @@ pub enum Resample {
     Same,
     /// A stride of 2, with zero padding on the right and at the bottom.
     Halve,
-    /// Each pixel is repeated 2 x 2 times first, and then it is `Same`.
+    /// Each pixel is repeated 2 x 2 times first, and then it is `Same`. Taps that meet copies of one pixel are
+    /// added up beforehand, by [`Device::upsampling_weight`](super::Device::upsampling_weight), which leaves 2 x 2.
     Double,
 }
 
 /// A 3 x 3 convolution. Input and output rows are pixels in reading order, the input has a multiple of 8 channels,
-/// and the weight's inputs are ordered by tap row, tap column and channel.
+/// and the weight's inputs are ordered by phase, tap row, tap column and channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
     /// The height and width of the input.
@@ -132,25 +149,54 @@ pub struct Window {
 }
 
 impl Window {
+    /// As a checkpoint has them.
     pub const TAPS: usize = 9;
 
-    pub fn output_size(self) -> [usize; 2] {
-        self.size.map(|side| match self.resample {
-            Resample::Same => side,
-            Resample::Halve => side / 2,
-            Resample::Double => side * 2,
-        })
+    /// The side of a cell of output pixels whose weights all differ.
+    fn cell(self) -> usize {
+        if self.resample == Resample::Double { 2 } else { 1 }
     }
 
-    /// The input pixel that an output pixel meets at a tap, unless that is padding.
-    pub fn source(self, pixel: usize, tap: usize) -> Option<usize> {
-        let along = |at: usize, tap: usize, side: usize| match self.resample {
-            Resample::Same => (at + tap).checked_sub(1).filter(|&at| at < side),
-            Resample::Halve => Some(2 * at + tap).filter(|&at| at < side),
-            Resample::Double => (at + tap).checked_sub(1).map(|at| at / 2).filter(|&at| at < side),
-        };
-        let ([height, width], [_, across]) = (self.size, self.output_size());
-        Some(along(pixel / across, tap / 3, height)? * width + along(pixel % across, tap % 3, width)?)
+    /// A phase is one pixel of every cell, and is a GEMM with weights of its own.
+    pub fn phases(self) -> usize {
+        self.cell().pow(2)
+    }
+
+    fn taps_across(self) -> usize {
+        if self.resample == Resample::Double { 2 } else { 3 }
+    }
+
+    /// Of each phase.
+    pub fn taps(self) -> usize {
+        self.taps_across().pow(2)
+    }
+
+    pub fn stride_and_padding(self) -> [usize; 2] {
+        if self.resample == Resample::Halve { [2, 0] } else { [1, 1] }
+    }
+
+    /// The height and width of the picture that one phase makes.
+    pub fn phase_size(self) -> [usize; 2] {
+        self.size.map(|side| side / self.stride_and_padding()[0])
+    }
+
+    pub fn output_size(self) -> [usize; 2] {
+        self.phase_size().map(|side| side * self.cell())
+    }
+
+    /// The input pixel that a phase's pixel at `[y, x]` meets at a tap, unless that is padding.
+    #[inline]
+    pub fn source(self, phase: usize, [y, x]: [usize; 2], tap: usize) -> Option<usize> {
+        let ([stride, padding], [height, width], across) = (self.stride_and_padding(), self.size, self.taps_across());
+        let along =
+            |at: usize, offset: usize, side| (at * stride + offset).checked_sub(padding).filter(|&at| at < side);
+        Some(along(y, tap / across + phase / 2, height)? * width + along(x, tap % across + phase % 2, width)?)
+    }
+
+    /// The output pixel that a phase's pixel at `[y, x]` is.
+    #[inline]
+    pub fn target(self, phase: usize, [y, x]: [usize; 2]) -> usize {
+        (y * self.cell() + phase / 2) * self.output_size()[1] + x * self.cell() + phase % 2
     }
 }
 
@@ -202,4 +248,22 @@ pub struct Difference {
     pub output: Tensor,
     /// f32 `[rows, 1]`: the L1 norm of each row of the output, before it is rounded.
     pub norms: Tensor,
+}
+
+/// Pixels to 8 bits a colour, so that a quarter as much crosses to the host.
+#[derive(Clone, Debug)]
+pub struct Levels {
+    /// f32 `[pixels, 3]`.
+    pub pixels: Tensor,
+    /// i32 `[pixels, 1]`: the three levels from the lowest byte up, or -1 if the sum of the colours is not finite.
+    pub output: Tensor,
+}
+
+impl Levels {
+    /// A colour in [-1, 1] in 8 bits.
+    #[inline(always)]
+    pub fn of(value: f32) -> u8 {
+        // Adding 2^23 leaves the nearest integer in the low bits, ties to even, and vectorises where rounding does not.
+        ((value.clamp(-1.0, 1.0) + 1.0) * 127.5 + 8_388_608.0).to_bits() as u8
+    }
 }

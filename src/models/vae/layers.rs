@@ -33,7 +33,8 @@ impl Convolution {
             }
         }
         let bias = loader.bias(module, outputs, Bias::With)?;
-        Ok(Self { weight: loader.assemble(matrix.as_flattened(), outputs, taps * padded, bias.as_deref())?, resample })
+        let assemble = if resample == Some(Resample::Double) { Loader::upsampling } else { Loader::assemble };
+        Ok(Self { weight: assemble(loader, matrix.as_flattened(), outputs, taps * padded, bias.as_deref())?, resample })
     }
 
     fn causal(loader: &Loader, module: &str, channels: usize, outputs: usize) -> Result<Self> {

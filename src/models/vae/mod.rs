@@ -2,14 +2,13 @@
 
 mod layers;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bytemuck::cast_slice;
 use image::RgbImage;
-use rayon::prelude::*;
 
 use super::config::VaeConfig;
 use super::graph::{Graph, Passes, columns};
-use super::latent::{Latent, level};
+use super::latent::Latent;
 use super::layers::{attention_flops, flops};
 use crate::backend::ops::*;
 use crate::backend::{DType, Device, ROW_ALIGNMENT, Tensor};
@@ -25,6 +24,8 @@ struct Ports {
     input: Tensor,
     /// f32.
     output: Tensor,
+    /// The decoder's output, as [`Levels`].
+    levels: Option<Tensor>,
     output_size: [usize; 2],
     attended_pixels: usize,
     flops: f64,
@@ -42,7 +43,7 @@ impl Recorder<'_, '_> {
     fn convolve(&mut self, convolution: &Convolution, input: &Tensor, output: Tensor, accumulate: bool) -> Tensor {
         let window = convolution.resample.map(|resample| Window { size: self.size, resample });
         self.size = window.map_or(self.size, Window::output_size);
-        self.flops += output.rows() as f64 * flops(&convolution.weight);
+        self.flops += (output.rows() / window.map_or(1, Window::phases)) as f64 * flops(&convolution.weight);
         self.graph.push(Op::Linear(Linear {
             accumulate,
             window,
@@ -73,15 +74,22 @@ impl Recorder<'_, '_> {
         Ok(output)
     }
 
-    fn record(mut self, layers: &[Layer], channels: usize) -> Result<Ports> {
+    fn levels(&mut self, pixels: &Tensor) -> Result<Tensor> {
+        let output = self.graph.buffer("levels", DType::I32, 1, pixels.rows())?.reshape(pixels.rows(), 1, 1);
+        self.graph.push(Op::Levels(Levels { pixels: pixels.clone(), output: output.clone() }));
+        Ok(output)
+    }
+
+    fn record(mut self, half: Half, layers: &[Layer], channels: usize) -> Result<Ports> {
         let [sequences] = self.graph.tables([(1, columns::<JointSequence>())])?;
         let input = self.graph.activations("input", self.size[0] * self.size[1], channels)?;
         // `x` lives in one of two buffers, and moves to the other when its shape changes.
         let (mut x, mut spare, mut current) = (input.clone(), "even", "odd");
         for (index, layer) in layers.iter().enumerate() {
+            self.graph.label(if half == Half::Encoder { "vae.encoder" } else { "vae.decoder" }, Some(index));
             match layer {
                 Layer::Convolution(last) if index + 1 == layers.len() => {
-                    // Rows as narrow as alignment allows, since they all cross to the host.
+                    // Rows as narrow as alignment allows, since there is one for every pixel.
                     let (rows, cols, stride) = (x.rows(), last.weight.outputs, last.weight.outputs.next_multiple_of(4));
                     let output = self.graph.buffer("output", DType::F32, 1, rows * stride)?.reshape(rows, cols, stride);
                     x = self.convolve(last, &x, output, false);
@@ -120,7 +128,15 @@ impl Recorder<'_, '_> {
                 }
             }
         }
-        Ok(Ports { input, output: x, output_size: self.size, attended_pixels: self.attended_pixels, flops: self.flops })
+        let levels = (half == Half::Decoder).then(|| self.levels(&x)).transpose()?;
+        Ok(Ports {
+            input,
+            output: x,
+            levels,
+            output_size: self.size,
+            attended_pixels: self.attended_pixels,
+            flops: self.flops,
+        })
     }
 }
 
@@ -165,9 +181,10 @@ impl Vae {
         let statistics = self.config.latents_mean.iter().zip(&self.config.latents_std).cycle();
         let values =
             latent.values.iter().zip(statistics).map(|(value, (mean, deviation))| value * deviation + mean).collect();
-        let Ports { output, output_size, flops, .. } =
+        let Ports { output, levels, output_size, flops, .. } =
             self.run(Half::Decoder, &Latent { size: latent.size, values })?;
-        Ok(Decoded { device: self.device.clone(), pixels: output, size: output_size, flops })
+        let levels = levels.context("the decoder wrote no picture")?;
+        Ok(Decoded { device: self.device.clone(), pixels: output, levels, size: output_size, flops })
     }
 
     pub fn release_buffers(&mut self) {
@@ -177,8 +194,11 @@ impl Vae {
     fn run(&mut self, half: Half, input: &Latent) -> Result<Ports> {
         let (size, channels) = (input.size, input.channels());
         let pass = self.passes.get(&(half, size), |graph| {
-            Recorder { graph, size, attended_pixels: 0, flops: 0.0 }
-                .record(&self.halves[half as usize], channels.next_multiple_of(ROW_ALIGNMENT))
+            Recorder { graph, size, attended_pixels: 0, flops: 0.0 }.record(
+                half,
+                &self.halves[half as usize],
+                channels.next_multiple_of(ROW_ALIGNMENT),
+            )
         })?;
         let ports = &pass.ports;
         // The channels that only pad the input stay zero: this write clears all but the last pixel's.
@@ -195,6 +215,7 @@ pub struct Decoded {
     device: Device,
     /// f32 `[pixels, 3]`, not clamped.
     pub pixels: Tensor,
+    levels: Tensor,
     pub size: [usize; 2],
     pub flops: f64,
 }
@@ -202,19 +223,14 @@ pub struct Decoded {
 impl Decoded {
     /// There is none if a value is not finite.
     pub fn picture(&self) -> Result<Option<RgbImage>> {
-        const PIXELS_PER_TASK: usize = 4096;
-        let (mut picture, mut finite) = (RgbImage::new(self.size[1] as u32, self.size[0] as u32), true);
-        let levels = picture.as_chunks_mut::<COLOURS>().0;
-        self.device.visit_rows(&self.pixels, |first, values| {
-            let pixels = levels[first..]
-                .par_iter_mut()
-                .zip(values.par_chunks(self.pixels.stride()))
-                .with_min_len(PIXELS_PER_TASK);
-            finite &= pixels.all(|(levels, values)| {
-                *levels = std::array::from_fn(|colour| level(values[colour]));
-                values[..COLOURS].iter().sum::<f32>().is_finite()
-            });
+        let (mut picture, mut all_bits) = (RgbImage::new(self.size[1] as u32, self.size[0] as u32), 0);
+        let pixels = picture.as_chunks_mut::<COLOURS>().0;
+        self.device.visit_rows(&self.levels.bits_as_f32(), |first, words| {
+            for (pixel, &word) in pixels[first..].iter_mut().zip(cast_slice::<_, i32>(words)) {
+                pixel.copy_from_slice(&word.to_le_bytes()[..COLOURS]);
+                all_bits |= word;
+            }
         })?;
-        Ok(finite.then_some(picture))
+        Ok((all_bits >= 0).then_some(picture))
     }
 }

@@ -23,6 +23,7 @@ pub fn evaluate(stage: &Stage, op: Op) -> Result<()> {
         Op::Argmax(op) => rowwise::argmax(&op),
         Op::TopK(op) => rowwise::top_k(&op),
         Op::Difference(op) => rowwise::difference(&op),
+        Op::Levels(op) => rowwise::levels(&op),
         Op::Attention(op) => attention::joint(&op),
         Op::PagedAttention(op) => attention::paged(&op),
         Op::BlockDct(op) => spectral::block_dct(&op),

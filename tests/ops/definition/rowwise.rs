@@ -142,3 +142,14 @@ pub fn rotate(op: &Rotate) -> Result<()> {
     }
     qkv.save()
 }
+
+pub fn levels(op: &specflow::backend::ops::Levels) -> Result<()> {
+    let (pixels, mut output) = (Grid::read(&op.pixels)?, Grid::read(&op.output)?);
+    for row in 0..op.pixels.rows() {
+        let colours = pixels.row(row);
+        let level = |colour: &f64| ((colour.clamp(-1.0, 1.0) + 1.0) * 127.5).round_ties_even();
+        let word = colours.iter().rfold(0.0, |word, colour| 256.0 * word + level(colour));
+        output.set(row, 0, if colours.iter().all(|colour| colour.is_finite()) { word } else { -1.0 });
+    }
+    output.save()
+}

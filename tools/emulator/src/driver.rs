@@ -246,7 +246,8 @@ api! {
     fn cuMemcpyDtoDAsync_v2(target: u64, source: u64, bytes: usize, stream: &mut Stream) {
         stream.drain()?;
         ensure!(source.abs_diff(target) >= bytes as u64, "the source and the target overlap");
-        global::pointer(target, bytes)?.copy_from(global::pointer(source, bytes)?, bytes);
+        let (target, source) = (global::pointer(target, bytes)?, global::pointer(source, bytes)?);
+        target.copy_from(source, if SETTINGS.skips_kernels { 0 } else { bytes });
         stream.history.instructions += bytes as u64 / 512;
     }
 

@@ -102,6 +102,10 @@ impl Launch {
     }
 
     pub fn run(&self, history: &mut History) -> Result<()> {
+        if SETTINGS.skips_kernels {
+            history.instructions += 1;
+            return Ok(());
+        }
         self.log()?;
         history.launches += 1;
         let (number, size) = (history.launches, self.cluster[0]);

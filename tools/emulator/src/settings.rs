@@ -42,6 +42,8 @@ pub struct Settings {
     pub patch_label: String,
     /// Gets a line with the name of each kernel that is launched.
     pub launch_log: Option<PathBuf>,
+    /// Launches and copies within the device are checked and not run, so a model of any size takes no time or memory.
+    pub skips_kernels: bool,
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
@@ -68,6 +70,7 @@ impl Settings {
             patches: patches.lines().map(Patch::parse).collect::<Result<_>>()?,
             patch_label: if patches.is_empty() { String::new() } else { format!(" with patches {digest:016x}") },
             launch_log: env::var_os("CUDA_EMULATOR_LAUNCH_LOG").map(Into::into),
+            skips_kernels: variable("KERNELS", "run") == "skip",
         })
     }
 }

@@ -20,7 +20,7 @@ TOY_PATIENCE = 20
 
 
 def run(arguments: argparse.Namespace, folder: Path) -> Json:
-    has_deadline = not (arguments.long or arguments.toy)
+    has_deadline = not (arguments.long or arguments.variants or arguments.toy)
     deadline = time.monotonic() + (SHORT_PART_SECONDS if has_deadline else math.inf)
     package.unpack(arguments.archive, folder)
     os.environ["SPECFLOW_CACHE_DIR"] = str(folder / "cache")
@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace, folder: Path) -> Json:
     diagnosis = record(self_check(folder)).get("result", {})
     if diagnosis.get("device") == "cuda":
         steps = Steps(folder, diagnosis, arguments.toy)
-        for step in steps.long() if arguments.long else steps.short([path.resolve() for path in arguments.levels]):
+        short = steps.short([path.resolve() for path in arguments.levels])
+        for step in steps.long() if arguments.long else steps.variants() if arguments.variants else short:
             record(step)
     return report
 
@@ -52,7 +53,9 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("--archive", type=Path, default=REPOSITORY / "target" / "gpu-check.tar.xz")
     check.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="(default: %(default)s)")
     check.add_argument("--levels", type=Path, nargs="+", default=[], help="folders that nano must solve whole")
-    check.add_argument("--long", action="store_true", help="run the second part instead; it needs 80 GB in TMPDIR")
+    part = check.add_mutually_exclusive_group()
+    part.add_argument("--variants", action="store_true", help="time each untimed kernel against the default instead")
+    part.add_argument("--long", action="store_true", help="run the second part instead; it needs 80 GB in TMPDIR")
     check.add_argument("--toy", action="store_true", help="use sizes that the emulator can run")
     commands.add_parser("table", help="print a run's results as Markdown").add_argument("report", type=Path)
     return parser

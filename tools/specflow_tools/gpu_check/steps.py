@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,19 @@ from .package import SUITES
 from .runner import Step
 
 QUANTIZATIONS = {"bf16": [], "fp8": ["--quantization=fp8"], "fp8-attention": ["--quantization=fp8-attention"]}
+# Kernels that are no default, each with the target and the quantizations that it could make faster.
+VARIANTS = {
+    "gemv=stream_8_lines norm_gemv=stream_8_lines": ("decode", "bf16", "fp8"),
+    "gemv=stream_8_sweep norm_gemv=stream_8_sweep": ("decode", "bf16", "fp8"),
+    "gemv=stream_8_next norm_gemv=stream_8_next": ("decode", "bf16", "fp8"),
+    "norm_gemv=squares": ("decode", "fp8"),
+    "decode_attention=wide_merge": ("decode", "bf16"),
+    # If this one changes nothing, the carve-out does not survive graph capture.
+    "decode_attention=no_carveout": ("decode", "bf16"),
+    "qkv_fp8=wgmma_192x2_prefetch": ("flow", "fp8"),
+    "qkv_fp8=row_scale gemm_fp8=row_scale_128x2": ("flow", "fp8"),
+    "qkv_fp8=row_scale gemm_fp8=row_scale_256x2": ("flow", "fp8"),
+}
 
 
 def lacks_program(name: str) -> str | None:
@@ -132,6 +146,24 @@ class Steps:
         load = self.specflow("bench", "load", "--json", "--runs=1", "--model", model, *["--width=32"] * self.is_toy)
         yield Step("load bf16", 600, load, obstacle=pytorch)
         yield self.peers(1200)
+
+    def against_default(self, kernels: str, target: str, quantization: str, *flags: str) -> Step:
+        default = self.measure("bench", target, quantization, *flags)
+        chosen = [f"--kernel={kernel}" for kernel in kernels.split()]
+        command = [*default, *chosen, "--rounds=6", "--against", shlex.join(map(str, default))]
+        name = " ".join([target, *flags, kernels, quantization])
+        return Step(name, 300, command, obstacle=self.cannot_quantise(quantization))
+
+    def variants(self) -> Iterator[Step]:
+        for kernels, (target, *quantizations) in VARIANTS.items():
+            yield from (self.against_default(kernels, target, quantization) for quantization in quantizations)
+        batch = "--batch=2" if self.is_toy else "--batch=16"
+        yield self.against_default("decode_attention=carveout", "decode", "bf16", batch)
+        # The retiled spectral kernels are too short to show in a hop, but `tune` times each op alone.
+        tuned = {"SPECFLOW_CACHE_DIR": str(self.folder / "tuned")}
+        for block, bands in (("8", "2,4,8"), ("16", "16")):
+            command = self.measure("tune", "flow", "bf16", batch, f"--block={block}", f"--bands={bands}")
+            yield Step(f"retiled spectral kernels, block {block}", 300, command, environment=tuned)
 
     def batch(self) -> Step:
         rows, level = self.folder / "rows.jsonl", (REPOSITORY / "tests" / "golden" / "maze8.txt").read_text()

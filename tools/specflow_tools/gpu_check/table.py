@@ -23,6 +23,18 @@ def figures(report: Json) -> Iterator[str]:
         yield row(name, *(f"{cells[column]:.4g}" if column in cells else "" for column in columns))
 
 
+def speed_ups(report: Json) -> Iterator[str]:
+    """A row for each step that was timed against another command, and for each shape that has a retiled kernel."""
+    for step in report["steps"]:
+        result = step.get("result", {})
+        if interval := result.get("speed_up_interval"):
+            yield row(f"`{step['name']}`", f"{result['speed_up']:.3f}", f"{interval[0]:.3f} to {interval[1]:.3f}")
+        for shape in result.get("shapes", []):
+            times = {time["variant"]: time["microseconds"] for time in shape["times"]}
+            if "retiled" in times:
+                yield row(f"`{shape['problem']}`, retiled", f"{times['plain'] / times['retiled']:.3f}", "")
+
+
 def lines(report: Json) -> Iterator[str]:
     machine = report["steps"][0].get("result", {})
     yield ", ".join(f"{name} {machine.get(name)}" for name in ("device_name", "driver", "nvcc", "commit")) + "\n"
@@ -36,4 +48,6 @@ def lines(report: Json) -> Iterator[str]:
         return
     yield ""
     yield from figures(report)
+    if variants := list(speed_ups(report)):
+        yield from ("", row("Variant", "Speed against the default", "95% interval"), row(*["---"] * 3), *variants)
     yield from ("\n" + step["stdout"] for step in report["steps"] if "peers" in step["name"] and "stdout" in step)

@@ -181,6 +181,20 @@ fn copy_async(operands: &mut Operands) -> Decoded {
     })
 }
 
+/// It moves nothing here, but its bytes must be whole, aligned chunks of one allocation.
+fn prefetch_bulk(operands: &mut Operands) -> Decoded {
+    let (source, bytes) = (operands.address(0)?, operands.slot(1)?);
+    effect(move |warp, cluster, mask| {
+        for lane in lanes_of(mask) {
+            let (address, len) = (source.get(&warp.registers)[lane], warp.registers.row(bytes)[lane]);
+            let is_aligned = len > 0 && (address | u64::from(len)).is_multiple_of(COPY_BYTES as u64);
+            ensure!(is_aligned, "a misaligned prefetch of {len} bytes, at {address:#x}");
+            cluster.global.access(address, len as usize, Access::Read, true)?;
+        }
+        Ok(Step::Next)
+    })
+}
+
 pub fn decode(opcode: &[&str], operands: &mut Operands) -> Decoded {
     match *opcode {
         ["ld", ref modifiers @ .., kind] => transfer(Access::Read, modifiers, kind, operands),
@@ -189,6 +203,7 @@ pub fn decode(opcode: &[&str], operands: &mut Operands) -> Decoded {
         ["atom", space, "inc", "u32"] => atomic(space, |old, most| if old >= most { 0 } else { old + 1 }, operands),
         // A prefetch never faults, and blocks run one after the other, so these change nothing.
         ["prefetch", ..] | ["membar", "gl"] | ["fence", "sc", "gpu"] => compute(|_, _| {}),
+        ["cp", "async", "bulk", "prefetch", "L2", "global"] => prefetch_bulk(operands),
         ["cp", "async", "cg", "shared", "global"] => copy_async(operands),
         ["cp", "async", "commit_group"] => effect(|warp, _, mask| {
             warp.copies.commit(mask);
