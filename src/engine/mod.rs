@@ -93,6 +93,11 @@ impl Engine {
         self.scheduler.runner.preprocessor.sampling()
     }
 
+    /// Whether the controller has a vision tower.
+    pub fn sees_pictures(&self) -> bool {
+        self.scheduler.runner.controller.as_ref().is_some_and(|controller| controller.model.prompter.sees_pictures())
+    }
+
     pub fn current_load(&self) -> Load {
         let Scheduler { runner, running, waiting, .. } = &self.scheduler;
         let pool = runner.controller.as_ref().map(|controller| controller.model.decoder.pool());

@@ -242,7 +242,7 @@ impl Scheduler {
         if jobs.is_empty() {
             return Ok(());
         }
-        let (began, _range) = (Instant::now(), nvtx::range!("{phase:?}"));
+        let (began, _range) = (Instant::now(), crate::backend::instruments::enter_phase(phase));
         let (mut flops, mut failures) = (Vec::new(), Vec::new());
         // Halving a share that fails finds the job at fault, or a size that fits.
         let (mut share, mut has_released) = (jobs.len(), false);

@@ -186,11 +186,13 @@ fn record(graph: &mut Graph, shape: &Shape, network: &Mmdit, workspaces: &Worksp
         Some((workspaces.spectra(band.block, band.side, band.most_blocks), all_jobs.slice_rows(*end - band.jobs..*end)))
     });
     let tokens = graph.activations("tokens", shape.network.image_rows, network.config.in_channels)?;
+    graph.label("sampler", None);
     for (spectra, jobs) in bands.clone() {
         graph.push(Op::BandToTokens(BandToTokens { spectra, jobs, tokens: tokens.clone() }));
     }
     let velocity =
         network.record(graph, &shape.network, &Inputs { tokens: &tokens, text, rows: &rows, sequences: &sequences })?;
+    graph.label("sampler", None);
     for ((spectra, jobs), _) in bands.zip(&shape.bands).filter(|(_, band)| !band.is_reference) {
         graph.push(Op::EulerStep(EulerStep { spectra, jobs, velocity: velocity.clone() }));
     }

@@ -179,6 +179,7 @@ impl Workspaces {
         let pass = self.transforms.get(&key, |graph| {
             let pictures = graph.buffer("pictures", DType::F32, 1, key.floats)?.reshape(key.floats, 1, 1);
             let [jobs] = graph.tables([(key.jobs, columns::<PictureJob>())])?;
+            graph.label("workspace", None);
             graph.push(Op::BlockDct(BlockDct { direction, spectra, pictures: pictures.clone(), jobs }));
             Ok(pictures)
         })?;

@@ -141,9 +141,11 @@ impl Network {
         let decoding = shape.most_queries == 1;
         let fuse_if_decoding = |graph: &mut Graph| if decoding { graph.fuse() } else { Ok(()) };
         graph.streams_weights = decoding;
+        graph.label("decoder.input", None);
         let rotations = self.rope.record(graph, positions)?;
         graph.gather(&self.embedding, &ids, &x);
         for (depth, layer) in self.layers.iter().enumerate() {
+            graph.label("decoder.layers", Some(depth));
             if let Some(features) = features.filter(|features| depth < features.cols() / width) {
                 graph.add_gather(&features.slice_cols(depth * width..(depth + 1) * width), &feature_rows, &x);
             }
@@ -178,6 +180,7 @@ impl Network {
             fuse_if_decoding(graph)?;
             graph.add_linear(&hidden, &layer.mlp.down, &x);
         }
+        graph.label("decoder.output", None);
         self.norm.record(graph, &x, &normed);
         match &self.head {
             Some(head) if decoding => record_head(graph, head, &normed),

@@ -178,6 +178,7 @@ impl Streams {
             accumulate: gate.is_some(),
             window: None,
             streams_weights: false,
+            reads_norm: false,
         })
     }
 }
@@ -227,12 +228,14 @@ impl Mmdit {
         let qkv = graph.activations("qkv", text.end, heads.width())?;
         let output = graph.buffer("velocity", DType::F32, shape.image_rows, self.out.outputs)?;
 
+        graph.label("mmdit.input", None);
         let rotations = self.rope.record(graph, inputs.rows.slice_cols(0..3))?;
         graph.gather(inputs.text, &inputs.rows.column(5).slice_rows(text.clone()), &features);
         self.text_norm.record(graph, &features, &normed_features);
         graph.linear(&normed_features, &self.text_in, Activation::None, &x.slice_rows(text));
         graph.linear(inputs.tokens, &self.image_in, Activation::None, &x.slice_rows(image.clone()));
         for (layer, block) in self.blocks.iter().enumerate() {
+            graph.label("mmdit.blocks", Some(layer));
             let ([attention, mlp], halves) = (self.modulation.block(layer), block.halves.each_ref());
             let weights = Lookup { table: block.head_norms.clone(), index: Some(inputs.rows.column(4)) };
             let (norm, rotations) = (Some(HeadNorm { weights, epsilon: EPSILON }), rotations.clone());
@@ -289,6 +292,7 @@ impl Mmdit {
                 &x,
             ));
         }
+        graph.label("mmdit.output", None);
         let [scale, shift] = self.modulation.output();
         streams.norm(graph, &x, &scale, &shift, &normed);
         graph.linear(&normed.slice_rows(image), &self.out, Activation::None, &output);

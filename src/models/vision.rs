@@ -136,6 +136,7 @@ impl Network {
         let features = graph.activations("features", shape.tokens, (1 + self.deepstack.len()) * out_width)?;
         let level = |level: usize| features.slice_cols(level * out_width..(level + 1) * out_width);
 
+        graph.label("vision.input", None);
         let rotations = self.rope.record(graph, rows.slice_cols(0..3))?;
         graph.linear(&patches, &self.patch_slices[0], Activation::None, &x);
         self.patch_slices[1..].iter().for_each(|slice| graph.add_linear(&patches, slice, &x));
@@ -144,6 +145,7 @@ impl Network {
             graph.push(Op::Gather(Gather { source, indices, weights, output: x.clone(), accumulate: true }));
         }
         for (index, block) in self.blocks.iter().enumerate() {
+            graph.label("vision.blocks", Some(index));
             let (sequences, longest) = match config.window_size.filter(|_| self.is_windowed(index)) {
                 Some(window) => (windows.clone(), (window / config.patch_size).pow(2)),
                 None => (pictures.clone(), shape.most_tokens * per_token),
@@ -176,6 +178,7 @@ impl Network {
                 self.deepstack[depth].record(graph, &x, &normed, &level(1 + depth))?;
             }
         }
+        graph.label("vision.merger", None);
         self.merger.record(graph, &x, &normed, &level(0))?;
         Ok(Ports { patches, features })
     }

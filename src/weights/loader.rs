@@ -116,6 +116,12 @@ impl<'a> Loader<'a> {
         self.weight(&rows(bytes, outputs), inputs, bias)
     }
 
+    /// Like [`Self::assemble`], for a convolution that doubles the picture.
+    pub fn upsampling(&self, bytes: &[u8], outputs: usize, inputs: usize, bias: Option<&[f32]>) -> Result<Weight> {
+        let weight = self.device.upsampling_weight(&rows(bytes, outputs), inputs, bias)?;
+        self.if_random(|| self.device.scramble_weight(&weight)).map(|()| weight)
+    }
+
     pub fn bias(&self, module: &str, outputs: usize, bias: Bias) -> Result<Option<Vec<f32>>> {
         (bias == Bias::With).then(|| self.floats(&format!("{module}.bias"), &[outputs])).transpose()
     }
