@@ -8,7 +8,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::cuda::{Candidates, Cuda, Winner};
+use super::cuda::{Candidates, Cuda, NO_CARVEOUT, Winner};
 use super::ops::Op;
 use super::{Device, Program};
 
@@ -88,7 +88,8 @@ fn choose(shapes: &mut [TunedShape]) -> Winner {
 
 /// The variants take turns, so that a card which slows as it warms up favours none.
 fn time_variants(device: &Device, samples: &[Op], rounds: usize) -> Result<Vec<VariantTime>> {
-    let variants = device.variants(&samples[0]);
+    let mut variants = device.variants(&samples[0]);
+    variants.retain(|variant| variant.family != NO_CARVEOUT);
     let programs = variants.iter().map(|variant| device.preferring(variant).compile(samples.to_vec()));
     let programs: Vec<Program> = programs.collect::<Result<_>>()?;
     let mut seconds = vec![Vec::new(); programs.len()];

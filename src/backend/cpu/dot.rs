@@ -113,11 +113,11 @@ mod native {
             let panel: Vec<u32> = (0..DEPTH * PANEL).map(word).collect();
             let inputs: Vec<f32> = (7..7 + DEPTH * TILE_ROWS).map(word).map(f32::from_bits).collect();
             let rows = std::array::from_fn(|row| &inputs[row * DEPTH..][..DEPTH]);
-            let tile = Tile { rows, panel: &panel, inputs: 0..DEPTH, all_inputs: DEPTH, starts: true };
-            (1..=TILE_ROWS).all(|rows| {
+            itertools::iproduct!(1..=TILE_ROWS, [PANEL / 2, PANEL]).all(|(count, outputs)| {
+                let tile = Tile { rows, panel: &panel, outputs, inputs: 0..DEPTH, all_inputs: DEPTH, starts: true };
                 let [mut found, mut expected] = [[[0.0; PANEL]; TILE_ROWS]; 2];
-                self.multiply(&tile, &mut found[..rows]);
-                tile.multiply::<V4, Model>(self.0, &mut expected[..rows]);
+                self.multiply(&tile, &mut found[..count]);
+                tile.multiply::<V4, Model>(self.0, &mut expected[..count]);
                 found == expected
             })
         }

@@ -180,8 +180,13 @@ impl Kernel for Linear {
         let gemm = &self.gemms[gemm];
         let outputs = panel * PANEL..self.outputs.min((panel + 1) * PANEL);
         let (scale, bias) = (panel_of(&gemm.scale, outputs.clone(), 1.0), panel_of(&gemm.bias, outputs.clone(), 0.0));
-        let cols = if self.activation == Activation::SwiGlu { outputs.start / 2..outputs.end / 2 } else { outputs };
+        let cols =
+            if self.activation == Activation::SwiGlu { outputs.start / 2..outputs.end / 2 } else { outputs.clone() };
         let block = &mut scratch.as_chunks_mut::<PANEL>().0[..rows.len()];
+        // Leftovers in sums that are skipped could be subnormal, which is slow.
+        if outputs.len() < PANEL {
+            block.fill([0.0; PANEL]);
+        }
         let (input, panel) = (&gemm.input, gemm.panels.row(panel));
         // A convolution takes its inputs tap by tap.
         let run = if self.window.is_some() { input.cols() } else { BLOCK_INPUTS };
@@ -198,7 +203,8 @@ impl Kernel for Linear {
                     };
                 }
                 let steps = offset + inputs.start..offset + inputs.end;
-                let tile = Tile { rows, panel, inputs: steps, all_inputs, starts: first_input == 0 };
+                let tile =
+                    Tile { rows, panel, outputs: outputs.len(), inputs: steps, all_inputs, starts: first_input == 0 };
                 match self.product {
                     Product::Widened => tile.multiply::<S, Widened>(simd, sums),
                     Product::Plain => tile.multiply::<S, Plain>(simd, sums),

@@ -116,6 +116,8 @@ pub struct Tile<'a> {
     /// The words of `inputs` in each row.
     pub rows: [&'a [f32]; TILE_ROWS],
     pub panel: &'a [u32],
+    /// How many of the panel's outputs exist. The sums of the others may be left as they are.
+    pub outputs: usize,
     pub inputs: Range<usize>,
     pub all_inputs: usize,
     /// Whether these inputs start the sums.
@@ -126,27 +128,31 @@ impl Tile<'_> {
     /// Starts or carries on the sums of up to [`TILE_ROWS`] rows.
     #[inline(always)]
     pub fn multiply<S: Simd, T: Step<S>>(&self, simd: S, sums: &mut [Sums]) {
-        if const { tile_vectors::<S>() == 4 } {
-            self.multiply_strips::<S, T, 4>(simd, sums)
-        } else {
-            self.multiply_strips::<S, T, 2>(simd, sums)
-        }
-    }
-
-    #[inline(always)]
-    fn multiply_strips<S: Simd, T: Step<S>, const VECTORS: usize>(&self, simd: S, sums: &mut [Sums]) {
-        for strip in 0..PANEL / (VECTORS * S::F32_LANES) {
-            match sums.len() {
-                1 => self.multiply_strip::<S, T, 1, VECTORS>(simd, strip, sums),
-                2 => self.multiply_strip::<S, T, 2, VECTORS>(simd, strip, sums),
-                3 => self.multiply_strip::<S, T, 3, VECTORS>(simd, strip, sums),
-                4 => self.multiply_strip::<S, T, 4, VECTORS>(simd, strip, sums),
-                5 => self.multiply_strip::<S, T, 5, VECTORS>(simd, strip, sums),
-                _ => self.multiply_strip::<S, T, TILE_ROWS, VECTORS>(simd, strip, sums),
+        let (vectors, needed) = (tile_vectors::<S>(), self.outputs.div_ceil(S::F32_LANES));
+        for strip in 0..needed.div_ceil(vectors) {
+            // The panel's padding is skipped by halves of a strip.
+            let is_whole = needed - strip * vectors > vectors / 2;
+            match (const { tile_vectors::<S>() }, is_whole) {
+                (4, true) => self.multiply_rows::<S, T, 4>(simd, strip, sums),
+                (4, false) | (_, true) => self.multiply_rows::<S, T, 2>(simd, strip, sums),
+                (_, false) => self.multiply_rows::<S, T, 1>(simd, strip, sums),
             }
         }
     }
 
+    #[inline(always)]
+    fn multiply_rows<S: Simd, T: Step<S>, const VECTORS: usize>(&self, simd: S, strip: usize, sums: &mut [Sums]) {
+        match sums.len() {
+            1 => self.multiply_strip::<S, T, 1, VECTORS>(simd, strip, sums),
+            2 => self.multiply_strip::<S, T, 2, VECTORS>(simd, strip, sums),
+            3 => self.multiply_strip::<S, T, 3, VECTORS>(simd, strip, sums),
+            4 => self.multiply_strip::<S, T, 4, VECTORS>(simd, strip, sums),
+            5 => self.multiply_strip::<S, T, 5, VECTORS>(simd, strip, sums),
+            _ => self.multiply_strip::<S, T, TILE_ROWS, VECTORS>(simd, strip, sums),
+        }
+    }
+
+    /// Takes the first `VECTORS` vectors of the strip's outputs.
     #[inline(always)]
     fn multiply_strip<S: Simd, T: Step<S>, const ROWS: usize, const VECTORS: usize>(
         &self,
@@ -154,7 +160,8 @@ impl Tile<'_> {
         strip: usize,
         sums: &mut [Sums],
     ) {
-        let (depth, vectors) = (self.inputs.len(), if T::WIDENS { VECTORS / 2 } else { VECTORS });
+        let (depth, vectors) = (self.inputs.len(), tile_vectors::<S>() / if T::WIDENS { 2 } else { 1 });
+        let place = strip * tile_vectors::<S>() / VECTORS;
         let first_step = strip * self.all_inputs + self.inputs.start;
         let words = &cast_slice::<_, S::f32s>(self.panel)[first_step * vectors..][..depth * vectors];
         let mut rows: [&[f32]; ROWS] = [&[]; ROWS];
@@ -162,7 +169,7 @@ impl Tile<'_> {
         for row in 0..ROWS {
             rows[row] = &self.rows[row][..depth];
             if !self.starts {
-                tile[row] = cast_slice(&sums[row])[strip];
+                tile[row] = cast_slice(&sums[row])[place];
             }
         }
         for (input, step) in (0..depth).zip(words.chunks_exact(vectors)) {
@@ -178,7 +185,7 @@ impl Tile<'_> {
             }
         }
         for row in 0..ROWS {
-            cast_slice_mut(&mut sums[row])[strip] = tile[row];
+            cast_slice_mut(&mut sums[row])[place] = tile[row];
         }
     }
 }

@@ -35,7 +35,7 @@ pub(super) use modules::{ARCHITECTURES, MODULES, Module, NVCC_VERSION};
 use store::Store;
 pub(super) use tables::listings;
 pub use variants::Variant;
-pub(super) use variants::{Candidates, Listing};
+pub(super) use variants::{Candidates, Listing, NO_CARVEOUT};
 
 pub(super) fn open(ordinal: usize, choice: &KernelChoice) -> Result<Cuda> {
     ensure!(choice.dtype != Precision::Float32, "float32 is for the CPU, since a GPU computes in bfloat16");

@@ -1,7 +1,7 @@
 //! Every op's kernel variants, best first. A new variant is a kernel in `kernels/` and an entry here.
 
 use super::attention::{self, Carveout};
-use super::variants::{Candidates, Entry, Family, Launcher, Listing, ROW_SCALE, Table, UNFUSED};
+use super::variants::{Candidates, Entry, Family, Launcher, Listing, NO_CARVEOUT, ROW_SCALE, Table, UNFUSED};
 use super::{convolution, linear, rowwise, spectral, wgmma};
 use crate::backend::ops::*;
 use crate::backend::{DType, Tensor};
@@ -301,11 +301,11 @@ const DECODE_ATTENTION: Table<(Rotate, PagedAttention)> = Table {
             ..SPLIT_KV
         },
         Family {
-            name: "no_carveout",
-            when: "never by default",
+            name: NO_CARVEOUT,
+            when: "only if asked for",
             is_default: |_| false,
             launch: |context, kernel, op| attention::decode_attention(context, kernel, op, Carveout::Never),
-            variants: &[Entry("no_carveout", "attention_decode_{}", |_, _| UNTIMED)],
+            variants: &[Entry(NO_CARVEOUT, "attention_decode_{}", |_, _| UNTIMED)],
             ..SPLIT_KV
         },
     ],

@@ -12,6 +12,8 @@ use super::modules::{self, Kernel};
 pub(super) const UNFUSED: &str = "unfused";
 /// The family of GEMMs that need one scale for each quantised row, and of norms that write such rows.
 pub(super) const ROW_SCALE: &str = "row_scale";
+/// The carve-out pays only across a whole pass, so `tune`, which times each op alone, must not turn it off.
+pub const NO_CARVEOUT: &str = "no_carveout";
 
 pub(super) type Launcher<Op> = fn(&Context, Rc<Kernel>, &Op) -> Result<Launch>;
 type BoundLauncher = Rc<dyn Fn(&Context, Rc<Kernel>) -> Result<Launch>>;
