@@ -25,6 +25,10 @@ impl Digest {
         Self(std::array::from_fn(|index| hash.as_ref()[index]))
     }
 
+    pub fn of_picture(picture: &image::RgbImage) -> Self {
+        Self::of(picture.as_raw()).and(picture.width().to_le_bytes())
+    }
+
     /// The seed of the item with this digest, in a run with `seed`. It has 53 bits, which JSON readers keep exactly.
     pub fn seed(self, seed: u64) -> u64 {
         self.and(seed.to_le_bytes()).number() >> (u64::BITS - f64::MANTISSA_DIGITS)

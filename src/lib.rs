@@ -21,9 +21,7 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code))]
 
 pub mod backend;
-pub mod batch;
 pub mod engine;
-pub mod evaluation;
 pub mod openai;
 pub mod picture;
 #[cfg(feature = "server")]
@@ -37,6 +35,8 @@ pub mod weights;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
+pub mod evaluation;
+#[doc(hidden)]
 pub mod flow;
 #[doc(hidden)]
 pub mod kv;
@@ -44,12 +44,16 @@ pub mod kv;
 pub mod models;
 
 #[cfg(feature = "cli")]
+mod batch;
+#[cfg(feature = "cli")]
 mod dataset;
 mod digest;
 mod json;
+mod lru;
 #[cfg(feature = "cli")]
 mod measure;
 mod panics;
+mod paths;
 #[cfg(feature = "python")]
 mod python;
 mod signature;

@@ -11,15 +11,14 @@ use clap::Parser;
 use image::RgbImage;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
-use crate::cli::model::{ModelArguments, ServiceArguments};
+use crate::cli::model::{AdapterArguments, ModelArguments, ServiceArguments};
 use crate::digest::random_seed;
-use crate::engine::{EditRequest, EpisodeRequest, GenerateRequest, Latent, Model, Request, Service, StopFilter};
+use crate::engine::{EpisodeRequest, Latent, Request, Service, Start, user_message};
+use crate::openai::read_conversation;
 use crate::picture::{self, Frame};
-use crate::solver::{FlowOverrides, Overrides, Problem, Report, set_field};
+use crate::solver::{EditOverrides, EditReport, Fields, Overrides, Problem, ReplyOverrides, ReplyReport, Report};
 use crate::tasks::Level;
 
 pyo3::create_exception!(specflow, Error, PyException, "Bad input, or a request that failed.");
@@ -59,13 +58,11 @@ enum Source {
     File(Picture),
 }
 
-/// Sets the fields that a JSON object names. They are those of a batch's rows.
-fn with_fields<T: Serialize + DeserializeOwned>(mut settings: T, fields: &str) -> Result<T> {
-    for (name, value) in serde_json::from_str::<Map<_, _>>(fields)? {
-        let is_known = set_field(&mut settings, &name, value).with_context(|| format!("bad `{name}`"))?;
-        ensure!(is_known, "there is no setting `{name}`");
-    }
-    Ok(settings)
+/// Lets `take` have the fields of a JSON object, which are those of a batch's row. It must leave none.
+fn with_fields<T>(object: &str, take: impl FnOnce(&mut Fields) -> Result<T>) -> Result<T> {
+    let mut fields = Fields::new(serde_json::from_str(object)?)?;
+    let taken = take(&mut fields)?;
+    fields.finish().map(|()| taken)
 }
 
 /// A result's fields as JSON, and its pictures.
@@ -89,13 +86,14 @@ struct Options {
     #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
+    adapters: AdapterArguments,
+    #[command(flatten)]
     service: ServiceArguments,
 }
 
 #[pyclass(frozen)]
 struct Engine {
     service: Service,
-    model: Model,
     /// The most requests that run at once.
     #[pyo3(get)]
     places: usize,
@@ -122,10 +120,9 @@ impl Engine {
                 let text = error.to_string();
                 anyhow::anyhow!("{}", text.trim_start_matches("error: ").trim_end())
             };
-            let Options { model, service } = Options::try_parse_from(flags).map_err(without_prefix)?;
-            let ((devices, limits), model) = (service.choose()?, model.open(None)?);
-            let places = devices.len() * limits.max_num_seqs;
-            Ok(Self { service: Service::start(&devices, &model, limits)?, model, places })
+            let Options { model, adapters, service } = Options::try_parse_from(flags).map_err(without_prefix)?;
+            let ((devices, limits), model) = (service.choose()?, adapters.add_to(model.open(None)?));
+            Service::start(&devices, &model, limits).map(|service| Self { places: service.places(), service })
         })
     }
 
@@ -138,7 +135,8 @@ impl Engine {
         forced: (Vec<String>, BTreeMap<usize, Picture>),
     ) -> PyResult<Call> {
         detached(python, || {
-            let (manifest, overrides) = (&self.model.manifest, with_fields(Overrides::default(), settings)?);
+            let manifest = &self.service.model().manifest;
+            let overrides = with_fields(settings, |fields| fields.overlay(Overrides::default()))?;
             let problem = match source {
                 Source::Text(text) => {
                     let level =
@@ -162,53 +160,47 @@ impl Engine {
         })
     }
 
-    fn chat(
-        &self,
-        python: Python,
-        prompt: &str,
-        pictures: Vec<Picture>,
-        sampling: &str,
-        seed: Option<u64>,
-        stop: Vec<String>,
-    ) -> PyResult<Call> {
+    /// The settings may have `messages`, which take the place of the prompt.
+    fn chat(&self, python: Python, prompt: &str, pictures: Vec<Picture>, settings: &str) -> PyResult<Call> {
         detached(python, || {
-            let (sampling, seed) = (with_fields(self.service.sampling(), sampling)?, seed.unwrap_or_else(random_seed));
-            let pictures = pictures.iter().map(Picture::decode).collect::<Result<_>>()?;
-            let request = GenerateRequest::new(pictures, prompt, sampling, sampling.max_tokens());
-            Ok(self.call(GenerateRequest { seed, stop: StopFilter::new(stop)?, ..request }, move |output| {
-                let mut fields = serde_json::to_value(output)?;
-                fields["seed"] = seed.into();
-                Ok((fields.to_string(), Vec::new()))
+            let mut shared = Overrides::default();
+            shared.flow.seed = random_seed();
+            let (messages, (reply, shared)) = with_fields(settings, |fields| {
+                Ok((fields.optional::<Vec<Value>>("messages")?, ReplyOverrides::default().overlaid(shared, fields)?))
+            })?;
+            let messages = match messages {
+                Some(messages) => read_conversation(&messages, Some(".".as_ref()))?,
+                None => user_message(pictures.iter().map(Picture::decode).collect::<Result<_>>()?, prompt),
+            };
+            let (request, platform) =
+                (reply.request(messages, &shared, self.service.sampling())?, self.service.platform());
+            Ok(self.call(request, move |output| {
+                Ok((serde_json::to_string(&ReplyReport { output: &output, platform })?, Vec::new()))
             }))
         })
     }
 
-    /// `size` is a width and a height, and `latents` a shape and its values.
+    /// `latents` is a shape and its values.
     fn edit(
         &self,
         python: Python,
         prompt: &str,
         pictures: Vec<Picture>,
         settings: &str,
-        size: (Option<u32>, Option<u32>),
         latents: Option<(Vec<usize>, Vec<f32>)>,
     ) -> PyResult<Call> {
         detached(python, || {
-            let (manifest, overrides) = (&self.model.manifest, with_fields(FlowOverrides::default(), settings)?);
-            let settings = overrides.apply(manifest.settings().flow)?;
-            let known = json!({"settings": settings, "warnings": manifest.untrained_flow(&settings)});
-            EditRequest::check_picture_count(pictures.len())?;
-            let pictures = pictures.iter().map(Picture::decode).collect::<Result<_>>()?;
-            let mut request =
-                EditRequest { width: size.0, height: size.1, ..EditRequest::new(pictures, prompt, settings) };
+            let (manifest, platform) = (self.service.model().manifest.clone(), self.service.platform());
+            let overrides = with_fields(settings, |fields| fields.overlay(EditOverrides::default()))?;
+            let decode = || pictures.iter().map(Picture::decode).collect();
+            let mut request = overrides.request(prompt, &manifest, pictures.len(), decode)?;
             if let Some((shape, values)) = latents {
-                ensure!(manifest.start == crate::engine::Start::Noise, "this model does not start from latents");
+                ensure!(manifest.start == Start::Noise, "this model does not start from latents");
                 request.noise = Some(unpack(self.service.latent_size(&request)?, &shape, &values)?);
             }
             Ok(self.call(request, move |output| {
-                let mut fields: Value = known.clone();
-                (fields["seconds"], fields["flops"]) = (output.seconds.into(), output.flops.into());
-                Ok((fields.to_string(), vec![pixels(&output.picture)]))
+                let report = EditReport::new(None, &output, platform, &manifest);
+                Ok((serde_json::to_string(&report)?, output.pictures().map(pixels).collect()))
             }))
         })
     }

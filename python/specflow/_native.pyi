@@ -15,16 +15,9 @@ class Engine:
         settings: str,
         forced: tuple[list[str], dict[int, bytes | Path]],
     ) -> Call: ...
-    def chat(
-        self, prompt: str, pictures: list[bytes | Path], sampling: str, seed: int | None, stop: list[str]
-    ) -> Call: ...
+    def chat(self, prompt: str, pictures: list[bytes | Path], settings: str) -> Call: ...
     def edit(
-        self,
-        prompt: str,
-        pictures: list[bytes | Path],
-        settings: str,
-        size: tuple[int | None, int | None],
-        latents: tuple[list[int], list[float]] | None,
+        self, prompt: str, pictures: list[bytes | Path], settings: str, latents: tuple[list[int], list[float]] | None
     ) -> Call: ...
 
 def film_strip(frames: list[tuple[bytes | Path, str]]) -> tuple[int, int, bytes]: ...

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
@@ -55,6 +55,7 @@ class Engine:
         quantization: Literal["none", "fp8", "fp8-attention"] | None = None,
         lora: File | Sequence[File] = (),
         controller_lora: File | Sequence[File] = (),
+        lora_modules: Mapping[str, File] | None = None,
         transformer: File | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
@@ -62,6 +63,7 @@ class Engine:
         gpu_memory_utilization: float | None = None,
     ) -> None:
         options = {name.replace("_", "-"): as_list(value) for name, value in locals().items() if name != "self"}
+        options["lora-modules"] = [f"{name}={file}" for name, file in (lora_modules or {}).items()]
         self._native = _native.Engine([f"--{name}={value}" for name, values in options.items() for value in values])
 
     def _run(
@@ -124,28 +126,24 @@ class Engine:
         return Episode(run)
 
     @overload
-    def chat(self, prompt: str, images: Picture | Sequence[Picture] | None = None, **sampling: Any) -> ChatResult: ...
-    @overload
-    def chat(self, prompt: list[str], images: Sequence[Any] | None = None, **sampling: Any) -> list[ChatResult]: ...
     def chat(
-        self,
-        prompt: str | list[str],
-        images: Any = None,
-        *,
-        max_tokens: int | None = None,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        return_exceptions: bool = False,
-        **sampling: Any,
+        self, prompt: str = "", images: Picture | Sequence[Picture] | None = None, **settings: Any
+    ) -> ChatResult: ...
+    @overload
+    def chat(self, prompt: list[str], images: Sequence[Any] | None = None, **settings: Any) -> list[ChatResult]: ...
+    def chat(
+        self, prompt: str | list[str] = "", images: Any = None, *, return_exceptions: bool = False, **settings: Any
     ) -> ChatResult | list[ChatResult]:
         """Asks the controller alone. With a list of prompts, `images` has an entry for each.
 
-        `sampling` may have `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty`.
+        `settings` are those of a batch's row, such as `max_tokens`, `temperature`, `structured_outputs` and `lora`.
+        OpenAI's `messages` may take the place of the prompt.
         """
-        fields = as_json({"max_new_tokens": max_tokens} | sampling)
+        if settings.get("messages") is not None and (prompt or images is not None):
+            raise _native.Error("give either messages, or a prompt and its images")
 
         def start(item: tuple[str, list[Picture]]) -> _native.Call:
-            return self._native.chat(item[0], list(map(as_file, item[1])), fields, seed, as_list(stop))
+            return self._native.chat(item[0], list(map(as_file, item[1])), as_json(settings))
 
         results: ChatResult | list[ChatResult] = self._run(
             with_pictures(prompt, images), start, ChatResult._of, return_exceptions
@@ -161,20 +159,19 @@ class Engine:
         prompt: str | list[str],
         images: Any,
         *,
-        width: int | None = None,
-        height: int | None = None,
         latents: Any = None,
         return_exceptions: bool = False,
         **settings: Any,
     ) -> EditResult | list[EditResult]:
         """Edits pictures with the flow model alone. With a list of prompts, `images` has an entry for each.
 
+        `settings` are those of a batch's row, such as `width`, `height`, `steps`, `n` and `lora`.
         `latents` is the starting noise as diffusers packs it: a tensor or an array of `[1, tokens, 64]`.
         """
         noise = None if latents is None else (list(latents.shape), latents.flatten().tolist())
 
         def start(item: tuple[str, list[Picture]]) -> _native.Call:
-            return self._native.edit(item[0], list(map(as_file, item[1])), as_json(settings), (width, height), noise)
+            return self._native.edit(item[0], list(map(as_file, item[1])), as_json(settings), noise)
 
         def finish(fields: str, pictures: list[Pixels]) -> EditResult:
             result = EditResult._of(fields, pictures)

@@ -42,24 +42,31 @@ class ChatResult:
     text: str
     finish_reason: str
     """`stop`, or `length` if the reply ran out of tokens."""
+    reasoning: str | None
+    """What a Thinking model wrote before the text."""
     report: dict[str, Any] = field(repr=False)
     """The token ids, the seed, and the seconds and FLOPs by phase."""
 
     @classmethod
     def _of(cls, fields: str, _pictures: list[Pixels]) -> Self:
         report = json.loads(fields)
-        return cls(report["text"], report["finish_reason"], report)
+        return cls(report["text"], report["finish_reason"], report.get("reasoning"), report)
 
 
 @dataclass(frozen=True)
 class EditResult:
-    image: Image.Image
+    images: list[Image.Image]
+    """One for each of the `n` seeds."""
     report: dict[str, Any] = field(repr=False)
     """The settings, any warnings, and the seconds and FLOPs."""
 
     @classmethod
     def _of(cls, fields: str, pictures: list[Pixels]) -> Self:
-        return cls(as_image(pictures[0]), json.loads(fields))
+        return cls(list(map(as_image, pictures)), json.loads(fields))
+
+    @property
+    def image(self) -> Image.Image:
+        return self.images[0]
 
     def _repr_png_(self) -> bytes:
         return png(self.image, NOTEBOOK_COMPRESSION)

@@ -34,6 +34,20 @@ def case(name):
     return json.loads((FIXTURES / "expected" / f"{name}.json").read_text())
 
 
+def test_a_call_takes_the_fields_of_a_row():
+    adapters = {"a": FIXTURES / "lora.safetensors"}
+    picture, settings = FIXTURES / "pictures/tall.png", {"steps": 2, "no_resize": True}
+    named = specflow.Engine(FIXTURES / "edit", device="cpu", lora_modules=adapters)
+    merged = specflow.Engine(FIXTURES / "edit", device="cpu", lora=adapters["a"])
+    seeds = named.edit("Red", picture, lora="a", n=2, **settings).images
+    assert seeds[1] == merged.edit("Red", picture, seed=1, **settings).image
+    assert seeds[0] != named.edit("Red", picture, **settings).image
+
+    vlm = specflow.Engine(FIXTURES / "qwen3-vl", device="cpu")
+    reply = vlm.chat(messages=[{"role": "user", "content": "Which?"}], structured_outputs={"choice": ["a", "b"]})
+    assert reply.text in {"a", "b"} and reply.reasoning is None
+
+
 def test_a_level_is_solved_and_shown(nano):
     result = nano.solve(LAKE)
     assert result.solved and result.plan == ["R", "R", "D", "D"]

@@ -12,7 +12,7 @@ use crate::digest::Digest;
 pub struct Folders {
     /// Where relative paths of pictures start.
     pub pictures: PathBuf,
-    /// Where edits go.
+    /// Where the pictures of edits and episodes go.
     pub out: Option<PathBuf>,
 }
 
@@ -30,8 +30,8 @@ impl Folders {
 
     pub fn presence(&self, row: &Row) -> Presence {
         let pictures = row.pictures().filter(|name| self.pictures.join(name).is_file()).take(u8::MAX.into()).count();
-        let output = self.out.as_ref().zip(row.output()).map(|(out, name)| out.join(name));
-        Presence { pictures: pictures as u8, lacks_output: output.is_some_and(|path| !path.is_file()) }
+        let lacks_output = self.out.as_ref().is_some_and(|out| row.outputs().any(|name| !out.join(name).is_file()));
+        Presence { pictures: pictures as u8, lacks_output }
     }
 
     /// The [`location`] of each picture that any of `rows` reads.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -11,7 +12,7 @@ use super::Shard;
 use crate::backend::Quantization;
 use crate::digest::Digest;
 use crate::engine::Model;
-use crate::solver::Overrides;
+use crate::solver::{Overrides, ReplyOverrides};
 use crate::staging;
 use crate::weights::{Folder, Lora};
 
@@ -31,8 +32,14 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    pub fn new(model: &Model, overrides: &Overrides, max_model_len: usize, shard: Shard) -> Result<Self> {
+    pub fn new(
+        model: &Model,
+        (overrides, reply): (&Overrides, &ReplyOverrides),
+        max_model_len: usize,
+        shard: Shard,
+    ) -> Result<Self> {
         let mut settings: BTreeMap<String, Value> = serde_json::from_value(serde_json::to_value(overrides)?)?;
+        settings.extend(serde_json::from_value::<BTreeMap<_, _>>(serde_json::to_value(reply)?)?);
         let own = [
             ("quantization", json!((model.quantization != Quantization::None).then_some(model.quantization))),
             ("max_model_len", json!(max_model_len)),
@@ -124,12 +131,16 @@ impl Fingerprint {
 
 /// The settings that stand for files.
 fn identities(model: &Model, own: Digest, identify: fn(&Lora) -> Result<Digest>) -> Result<Vec<(String, Value)>> {
+    let describe = |lora: &Lora| Ok(format!("{}:{}", identify(lora)?, lora.strength));
+    let modules = model.lora_modules.iter().sorted_by_key(|module| &module.name);
+    let lists: [(_, Result<Vec<_>>); 3] = [
+        ("lora", model.loras.iter().map(describe).collect()),
+        ("controller_lora", model.controller_loras.iter().map(describe).collect()),
+        ("lora_modules", modules.map(|module| Ok(format!("{}={}", module.name, describe(&module.lora)?))).collect()),
+    ];
     let mut settings = vec![("model".into(), json!(own))];
-    for (name, loras) in [("lora", &model.loras), ("controller_lora", &model.controller_loras)] {
-        if !loras.is_empty() {
-            let described = loras.iter().map(|lora| Ok(format!("{}:{}", identify(lora)?, lora.strength)));
-            settings.push((name.into(), described.collect::<Result<_>>()?));
-        }
+    for (name, list) in lists {
+        settings.extend(Some(list?).filter(|list| !list.is_empty()).map(|list| (name.into(), list.into())));
     }
     Ok(settings)
 }

@@ -57,9 +57,8 @@ pub fn rows(path: &Path, shard: Shard) -> Result<impl Iterator<Item = Result<Row
     Ok(parse(path)?.filter_map(move |row| {
         let check = |mut row: Row| {
             // Every shard notes every output, since they share one folder.
-            if let Some((file, name)) = output_of(&row)
-                && *outputs.entry(file).or_insert(row.key) != row.key
-            {
+            let repeated = row.outputs().filter(|name| *outputs.entry(file_digest(name)).or_insert(row.key) != row.key);
+            if let Some(name) = repeated.last() {
                 row = row.refuse(anyhow!("an earlier row has the output {name:?} too"));
             }
             if shard.index_of(&row) != shard.shard_index {
@@ -108,10 +107,9 @@ fn cannot_read(path: &Path) -> String {
     format!("cannot read {}", path.display())
 }
 
-/// An edit's output, with a hash that its other spellings share. Some file systems ignore letter case.
-fn output_of(row: &Row) -> Option<(Digest, String)> {
-    let name = row.output()?;
-    let lower_case = name.to_lowercase();
+/// A hash that the other spellings of an edit's output share. Some file systems ignore letter case.
+fn file_digest(name: &Path) -> Digest {
+    let lower_case = name.to_string_lossy().to_lowercase();
     let parts = Path::new(&lower_case).components().filter(|part| *part != Component::CurDir);
-    Some((parts.fold(Digest::of(""), |digest, part| digest.and(part.as_os_str().as_encoded_bytes())), name.into()))
+    parts.fold(Digest::of(""), |digest, part| digest.and(part.as_os_str().as_encoded_bytes()))
 }

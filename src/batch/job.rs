@@ -20,7 +20,7 @@ use super::{Resume, Shard, Tally, Tell};
 use crate::backend::DeviceId;
 use crate::engine::{Limits, MemoryPlan, Model, Platform, Sampling, Service};
 use crate::openai::Deployment;
-use crate::solver::{Overrides, prepare_folder};
+use crate::solver::{Overrides, ReplyOverrides, prepare_folder};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -33,7 +33,7 @@ pub struct Options {
     /// Where relative paths of pictures start [default: the input's folder]
     #[arg(long, value_name = "DIR")]
     pub pictures: Option<PathBuf>,
-    /// The folder for the pictures of edits
+    /// The folder for the pictures of edits and episodes
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Run at most this many rows
@@ -48,6 +48,8 @@ pub struct Options {
     pub shard: Shard,
     #[command(flatten)]
     pub overrides: Overrides,
+    #[command(flatten)]
+    pub reply: ReplyOverrides,
 }
 
 impl Options {
@@ -102,7 +104,6 @@ impl Batch {
         let pipeline = Pipeline {
             service: &service,
             preparer: self.preparer(service.sampling(), service.platform())?,
-            seats: self.devices.len() * self.limits.max_num_seqs,
             timeout: *row_timeout,
             stop: &stop,
         };
@@ -126,7 +127,7 @@ impl Batch {
     /// Checks the options, and gives the hashes of the shard's rows if the output is a file.
     pub(super) fn survey(&self) -> Result<Option<Pending>> {
         let Options { input, output, shard, overrides, .. } = &self.options;
-        shard.check()?;
+        shard.check().and(self.options.reply.check())?;
         overrides.apply(self.model.manifest.settings())?;
         if is_standard_stream(output) {
             return Ok(None);
@@ -142,7 +143,8 @@ impl Batch {
                 MemoryPlan::from_configs(&device.open()?, &self.model, self.limits)?;
             }
         }
-        Fingerprint::new(&self.model, &self.options.overrides, self.limits.max_model_len, self.options.shard)
+        let Options { overrides, reply, shard, .. } = &self.options;
+        Fingerprint::new(&self.model, (overrides, reply), self.limits.max_model_len, *shard)
     }
 
     pub(super) fn rows(&self, pending: Option<Pending>) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
@@ -157,7 +159,11 @@ impl Batch {
 
     pub(super) fn preparer(&self, sampling: Sampling, platform: Platform) -> Result<Preparer> {
         let (Options { input, out, overrides, .. }, folders) = (&self.options, self.folders());
-        let deployment = Deployment::new(&self.model_name, self.model.clone(), overrides.clone(), sampling, platform);
+        let deployment = Arc::new(Deployment {
+            reply: self.options.reply.clone(),
+            pictures: Some(folders.pictures.clone()),
+            ..Deployment::new(&self.model_name, self.model.clone(), overrides.clone(), sampling, platform)
+        });
         let looks_ahead = out.is_some() && !is_standard_stream(input) && input.is_file();
         let all_pictures = looks_ahead.then(|| folders.locate_pictures(input::parse(input)?)).transpose()?;
         Ok(Preparer { deployment, folders, all_pictures })

@@ -6,7 +6,6 @@
 mod answer;
 mod audit;
 mod dry_run;
-mod fields;
 mod files;
 mod fingerprint;
 mod input;
@@ -26,9 +25,6 @@ mod tests;
 pub use input::Shard;
 pub use job::{Batch, Options};
 pub use merge::merge;
-pub use progress::Tally;
+pub use progress::{Tally, Tell};
 pub use results::Resume;
 pub use signals::stop_on_signals;
-
-/// Takes a line for whoever watches the job.
-pub type Tell = fn(&str);

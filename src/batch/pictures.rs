@@ -7,7 +7,6 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::row::Row;
 use crate::digest::Digest;
 
 /// Hashes on disk depend on it.
@@ -19,8 +18,8 @@ pub struct PictureHashes(BTreeMap<String, Digest>);
 
 impl PictureHashes {
     /// Take them before the pictures are decoded: a file that changes in between then counts as changed.
-    pub fn of(row: &Row, folder: &Path) -> Self {
-        Self(row.pictures().filter_map(|name| Some((name.into(), hash(&folder.join(name))?))).collect())
+    pub fn of(names: impl Iterator<Item = String>, folder: &Path) -> Self {
+        Self(names.filter_map(|name| hash(&folder.join(&name)).map(|hash| (name, hash))).collect())
     }
 
     pub fn is_empty(&self) -> bool {

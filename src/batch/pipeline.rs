@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{mem, thread};
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result};
 use crossbeam_channel::{Receiver, Sender, bounded, never, select_biased, unbounded};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::Value;
@@ -15,20 +15,18 @@ use super::answer::{Answer, Failure};
 use super::pictures::PictureHashes;
 use super::prepare::{Finish, Preparer};
 use super::row::{Label, Row};
-use crate::engine::{Event, GeneratedToken, Output, Service, Submission, Work};
+use crate::engine::{EngineLost, GeneratedToken, Output, Service, Submission, Work};
 use crate::panics::contained;
 use crate::staging::is_out_of_space;
 
 /// For each row that the engines can run, one more is made ready.
-const ROWS_PER_SEAT: usize = 2;
+const ROWS_PER_PLACE: usize = 2;
 /// How soon a stop or a timeout is noticed.
 const TICK: Duration = Duration::from_millis(50);
 
 pub struct Pipeline<'a> {
     pub service: &'a Service,
     pub preparer: Preparer,
-    /// The most rows that the engines run at once.
-    pub seats: usize,
     pub timeout: Duration,
     /// Once set, the rows that an engine has started finish and no other starts.
     pub stop: &'a AtomicBool,
@@ -37,14 +35,13 @@ pub struct Pipeline<'a> {
 enum Stage {
     Hashed(PictureHashes),
     Prepared(Result<(Work, Finish)>),
-    Started,
     Ran(Result<Output>, Vec<GeneratedToken>, Finish),
     Finished(Result<Value>),
 }
 
 struct Flight {
     label: Label,
-    has_started: bool,
+    has_run: bool,
     /// Since when its files are being read or written.
     on_host: Option<Instant>,
     /// Set while the engines have it.
@@ -52,6 +49,10 @@ struct Flight {
 }
 
 impl Flight {
+    fn has_started(&self) -> bool {
+        self.has_run || self.submission.as_ref().is_some_and(Submission::has_started)
+    }
+
     /// Neither the wait for a turn nor the passes of other rows count.
     fn time(&self) -> Duration {
         let on_host = self.on_host.map(|since| since.elapsed());
@@ -66,14 +67,14 @@ impl Pipeline<'_> {
         rows: impl Iterator<Item = Result<Row>> + Send + 'static,
         mut record: impl FnMut(Answer) -> Result<()>,
     ) -> Result<bool> {
-        let Self { service, preparer, seats, timeout, stop } = self;
+        let Self { service, preparer, timeout, stop } = self;
         let (preparer, (report, reports), mut rows) = (Arc::new(preparer), unbounded(), Some(read_ahead(rows)?));
         // The CPU backend computes on the global pool, where a slow disk must not hold it up.
         let pool = ThreadPoolBuilder::new().thread_name(|index| format!("rows {index}")).build()?;
         let mut flights = Flights { service, pool, report, by_line: BTreeMap::new(), fault: None };
         let (mut is_whole, no_rows) = (true, never());
         while rows.is_some() || !flights.by_line.is_empty() {
-            let has_room = flights.by_line.len() < ROWS_PER_SEAT * seats;
+            let has_room = flights.by_line.len() < ROWS_PER_PLACE * service.places();
             select_biased! {
                 recv(reports) -> report => {
                     let (line, stage) = report?;
@@ -87,10 +88,10 @@ impl Pipeline<'_> {
                 default(TICK) => {}
             }
             if stop.load(Ordering::Relaxed) || flights.fault.is_some() {
-                let unstarted = flights.by_line.extract_if(.., |_, flight| !flight.has_started).count();
+                let unstarted = flights.by_line.extract_if(.., |_, flight| !flight.has_started()).count();
                 is_whole &= rows.take().is_none() && unstarted == 0;
             }
-            flights.overdue(seats, timeout).into_iter().try_for_each(&mut record)?;
+            flights.overdue(timeout).into_iter().try_for_each(&mut record)?;
         }
         flights.fault.map_or(Ok(is_whole), Err)
     }
@@ -115,11 +116,10 @@ struct Flights<'a> {
 impl Flights<'_> {
     fn admit(&mut self, row: Row, preparer: Arc<Preparer>) {
         let line = row.label.line;
-        self.by_line
-            .insert(line, Flight { label: row.label.clone(), has_started: false, on_host: None, submission: None });
+        self.by_line.insert(line, Flight { label: row.label.clone(), has_run: false, on_host: None, submission: None });
         let report = self.report.clone();
         self.spawn(line, Stage::Prepared, move || {
-            _ = report.send((line, Stage::Hashed(PictureHashes::of(&row, &preparer.folders.pictures))));
+            _ = report.send((line, Stage::Hashed(PictureHashes::of(row.pictures(), &preparer.folders.pictures))));
             preparer.prepare(row)
         });
     }
@@ -143,32 +143,18 @@ impl Flights<'_> {
                 return None;
             }
             Stage::Prepared(Ok((work, finish))) => {
-                let (report, mut finish, mut tokens) = (self.report.clone(), Some(finish), Vec::new());
-                flight.submission = Some(self.service.submit(work, move |event| match event {
-                    Event::Started => _ = report.send((line, Stage::Started)),
-                    Event::Token(token) => tokens.push(token),
-                    Event::Finished(output) => {
-                        if let Some(finish) = finish.take() {
-                            _ = report.send((line, Stage::Ran(output, mem::take(&mut tokens), finish)));
-                        }
-                    }
-                    Event::Preempted | Event::Thought(_) | Event::Step => {}
-                }));
-                return None;
-            }
-            Stage::Started => {
-                flight.has_started = true;
+                let report = self.report.clone();
+                let then = move |output, tokens| _ = report.send((line, Stage::Ran(output, tokens, finish)));
+                flight.submission = Some(self.service.submit_then(work, then));
                 return None;
             }
             Stage::Ran(Ok(output), tokens, finish) => {
-                (flight.submission, flight.on_host) = (None, Some(Instant::now()));
+                (flight.submission, flight.on_host, flight.has_run) = (None, Some(Instant::now()), true);
                 self.spawn(line, Stage::Finished, move || finish(output, &tokens));
                 return None;
             }
-            Stage::Ran(Err(error), ..) => match self.service.failure() {
-                Some(cause) => return self.abandon(line, anyhow!("a device was lost: {cause}")),
-                None => Err(Failure::Failed(error)),
-            },
+            Stage::Ran(Err(error), ..) if error.is::<EngineLost>() => return self.abandon(line, error),
+            Stage::Ran(Err(error), ..) => Err(Failure::Failed(error)),
             Stage::Finished(Err(error)) if is_out_of_space(&error) => return self.abandon(line, error),
             Stage::Finished(result) => result.map_err(Failure::Failed),
             Stage::Prepared(Err(error)) => Err(Failure::Invalid(error)),
@@ -183,8 +169,11 @@ impl Flights<'_> {
     }
 
     /// The oldest rows are timed even before an engine takes them, so that a read which hangs comes to an end.
-    fn overdue(&mut self, seats: usize, timeout: Duration) -> Vec<Answer> {
-        self.by_line.values_mut().take(seats).for_each(|flight| _ = flight.on_host.get_or_insert_with(Instant::now));
+    fn overdue(&mut self, timeout: Duration) -> Vec<Answer> {
+        self.by_line
+            .values_mut()
+            .take(self.service.places())
+            .for_each(|flight| _ = flight.on_host.get_or_insert_with(Instant::now));
         let late = self.by_line.extract_if(.., |_, flight| flight.time() >= timeout);
         let seconds = timeout.as_secs_f64();
         late.map(|(_, flight)| Answer { label: flight.label, result: Err(Failure::TimedOut { seconds }) }).collect()

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use super::Tell;
 use super::answer::Answer;
+
+/// Takes a line for whoever watches the job.
+pub type Tell = fn(&str);
 
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 const LISTED_ERRORS: u64 = 10;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
@@ -12,10 +13,13 @@ use super::lines::Line;
 use super::pictures::PictureHashes;
 use crate::digest::Digest;
 use crate::json::check_value_count;
+use crate::openai::picture_files;
+use crate::solver::edit_outputs;
 
 pub const MAX_LINE_BYTES: u64 = 32 << 20;
 const MAX_JSON_VALUES: usize = 1_000_000;
 const MAX_ID_BYTES: usize = 1024;
+const MAX_FOLDER_NAME: usize = 100;
 const OPENAI_FIELDS: [&str; 3] = ["method", "url", "body"];
 
 pub type Fields = Map<String, Value>;
@@ -91,14 +95,28 @@ impl Row {
     }
 
     /// The picture files that it reads, as it names them.
-    pub fn pictures(&self) -> impl Iterator<Item = &str> {
+    pub fn pictures(&self) -> impl Iterator<Item = String> {
         let listed = self.field("images").and_then(Value::as_array).into_iter().flatten();
-        self.field("image").into_iter().chain(listed).filter_map(Value::as_str).unique()
+        let plain = self.field("image").into_iter().chain(listed).filter_map(Value::as_str).map(String::from);
+        let messages = self.field("body").and_then(|body| body.get("messages")).or(self.field("messages"));
+        plain.chain(messages.into_iter().flat_map(picture_files).map(|path| path.to_string_lossy().into())).unique()
     }
 
-    /// The picture file that it writes.
-    pub fn output(&self) -> Option<&str> {
-        self.field("output")?.as_str()
+    /// The picture files that it writes.
+    pub fn outputs(&self) -> impl Iterator<Item = PathBuf> {
+        let n = self.field("n").and_then(Value::as_f64).map_or(1, |n| n as usize);
+        self.field("output")
+            .and_then(Value::as_str)
+            .into_iter()
+            .flat_map(move |first| edit_outputs(Path::new(first), n))
+    }
+
+    /// A name for the folder of its episode's pictures, which no other row has on any file system.
+    pub fn folder_name(&self) -> String {
+        let id = self.label.custom_id.as_str().map_or_else(|| self.label.custom_id.to_string(), String::from);
+        let is_plain = |character: char| matches!(character, 'a'..='z' | '0'..='9' | '-' | '_');
+        let plain: String = id.chars().filter(|&character| is_plain(character)).take(MAX_FOLDER_NAME).collect();
+        if plain == id { plain } else { format!("{plain}+{}", self.key) }
     }
 
     fn field(&self, name: &str) -> Option<&Value> {

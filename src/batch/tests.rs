@@ -69,7 +69,7 @@ proptest! {
         let folder = tempfile::tempdir().unwrap();
         let [source, output] = ["in", "out"].map(|name| folder.path().join(name));
         fs::write(&source, [Some(0)].iter().chain(&ids).map(|id| format!("{}\n", json!({"custom_id": id}))).collect::<String>()).unwrap();
-        let fingerprint = Fingerprint::new(&Model::nano().unwrap().without_flow().without_controller(), &Overrides::default(), 1, Shard::WHOLE).unwrap();
+        let fingerprint = Fingerprint::new(&Model::nano().unwrap().without_flow().without_controller(), (&Overrides::default(), &Default::default()), 1, Shard::WHOLE).unwrap();
         let run = || {
             let (mut pending, mut results) = (input::survey(&source, Shard::WHOLE, &Folders::new(&source, None, None)).unwrap(), Results::lock(&output, &source).unwrap());
             results.resume(&fingerprint, &mut pending, folder.path(), Resume { retry_errors, discard_stale: false }).unwrap();

@@ -6,7 +6,7 @@ use crate::batch::{self, Batch, Options, Tally};
 use crate::weights::Hub;
 use anyhow::Result;
 
-use super::model::{ModelArguments, ServiceArguments};
+use super::model::{AdapterArguments, ModelArguments, ServiceArguments};
 use super::{printable, tell};
 
 #[derive(clap::Args)]
@@ -18,6 +18,8 @@ pub struct Arguments {
     options: Options,
     #[command(flatten)]
     model: ModelArguments,
+    #[command(flatten)]
+    adapters: AdapterArguments,
     #[command(flatten)]
     service: ServiceArguments,
 }
@@ -39,12 +41,12 @@ pub struct MergeArguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<bool> {
-    let Arguments { dry_run, options, model, service } = arguments;
+    let Arguments { dry_run, options, model, adapters, service } = arguments;
     service.refuse_idle_gpu()?;
     let (devices, limits) = service.choose()?;
     // A branch that has moved on would be another model than the one that made the results so far.
     let hub = if options.resumes() { Hub::from_environment().without_updates() } else { Hub::from_environment() };
-    let (model_name, model) = (model.name().into(), model.open_from(&hub, options.overrides.mode)?);
+    let (model_name, model) = (model.name().into(), adapters.add_to(model.open_from(&hub, options.overrides.mode)?));
     let job =
         Batch { options: options.clone(), model, model_name, devices, limits, tell: |line| tell(printable(line)) };
     if *dry_run { job.dry_run() } else { job.run(batch::stop_on_signals) }.map(conclude)

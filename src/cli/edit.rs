@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use crate::engine::EditRequest;
-use crate::picture;
-use crate::solver::{EditReport, FlowOverrides};
+use crate::engine::Model;
+use crate::picture::{self, Destination};
+use crate::solver::{EditOverrides, EditReport, edit_outputs};
 use crate::weights::Folder;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
+use itertools::Itertools;
 use same_file::is_same_file;
 
 use super::model::{DeviceArguments, FlowModelArguments};
@@ -27,60 +28,42 @@ pub struct Arguments {
     /// Where to write the result: a .png, .jpg or .webp
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// The width of the result [default: that of the last picture, fitted to about a megapixel]
-    #[arg(short = 'W', long, value_parser = clap::value_parser!(u32).range(1..))]
-    width: Option<u32>,
-    /// The height of the result [default: that of the last picture, fitted to about a megapixel]
-    #[arg(short = 'H', long, value_parser = clap::value_parser!(u32).range(1..))]
-    height: Option<u32>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     overwrite: Overwrite,
     #[command(flatten)]
-    adapters: FlowModelArguments,
+    overrides: EditOverrides,
     #[command(flatten)]
-    overrides: FlowOverrides,
+    adapters: FlowModelArguments,
     #[command(flatten)]
     device: DeviceArguments,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { model, image, prompt, output, width, height, json, overwrite, adapters, overrides, device } =
-        arguments;
-    EditRequest::check_picture_count(image.len())?;
-    overwrite.check(image.iter().find(|input| is_same_file(input, output).unwrap_or(false)).cloned())?;
-    let pictures = picture::open_all(image)?;
-    let destination = picture::Destination::new(output.clone())?;
-    destination.check_folder()?;
+    let Arguments { model, image, prompt, output, json, overwrite, adapters, overrides, device } = arguments;
+    let outputs: Vec<_> = edit_outputs(output, overrides.n.unwrap_or(1)).collect();
+    let is_input = |output: &&PathBuf| image.iter().any(|input| is_same_file(input, output).unwrap_or(false));
+    // The later pictures' names are not the user's own choice.
+    overwrite.check(outputs.iter().find(is_input).or(outputs[1..].iter().find(|output| output.exists())).cloned())?;
+    let destinations: Vec<_> = outputs.into_iter().map(Destination::new).collect::<Result<_>>()?;
+    destinations[0].check_folder()?;
 
-    let model = adapters.adapt(Folder::locate(model)?)?.without_controller();
-    let settings = overrides.apply(model.manifest.settings().flow)?;
-    let warnings = model.manifest.untrained_flow(&settings);
-    warn(&warnings);
-    let edit = EditRequest {
-        pictures,
-        prompt: prompt.clone(),
-        width: *width,
-        height: *height,
-        settings: settings.clone(),
-        noise: None,
-    };
-    let mut engine = device.load(&model)?;
-
-    let progress = ProgressBar::new(settings.steps as u64)
+    let model = Model { lora_modules: Vec::new(), ..adapters.adapt(Folder::locate(model)?)?.without_controller() };
+    let request = overrides.request(prompt, &model.manifest, image.len(), || picture::open_all(image))?;
+    warn(&model.manifest.untrained_flow(&request.settings));
+    let (mut engine, steps) = (device.load(&model)?, request.settings.steps * request.n);
+    let progress = ProgressBar::new(steps as u64)
         .with_style(ProgressStyle::with_template("{wide_bar} step {pos}/{len}, {eta} left")?);
-    let edited = engine.edit(edit, || progress.inc(1))?;
+    let edited = engine.edit(request, || progress.inc(1))?;
     progress.finish_and_clear();
-    let (seconds, (width, height), platform) = (edited.seconds, edited.picture.dimensions(), engine.platform());
-    destination.save(&edited.picture)?;
+    destinations.iter().zip(edited.pictures()).try_for_each(|(destination, picture)| destination.save(picture))?;
+    let report = EditReport::new(Some(output), &edited, engine.platform(), &model.manifest);
     if *json {
-        return print_json(&EditReport::new(output, &edited, platform, settings, warnings));
+        return print_json(&report);
     }
-    print(format_args!(
-        "wrote {}: {width} x {height}, {} steps in {seconds:.1} s on {platform}",
-        output.display(),
-        settings.steps
-    ))
+    let EditReport { width, height, seconds, platform, .. } = report;
+    let files = report.output.iter().chain(&report.other_outputs).join(", ");
+    print(format_args!("wrote {files}: {width} x {height}, {steps} steps in {seconds:.1} s on {platform}"))
 }

@@ -7,8 +7,9 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use crate::engine::Model;
+use crate::engine::Service;
 use crate::evaluation::benchmark::{BenchmarkFlags, Source, question_settings};
-use crate::evaluation::{FailedLevels, Levels, Progress, Runner};
+use crate::evaluation::{FailedLevels, Levels, Progress};
 use crate::solver::Overrides;
 use crate::tasks::{Family, Size, Task};
 use anyhow::{Context, Result, bail};
@@ -86,8 +87,8 @@ impl Arguments {
         let model = self.model.open(self.overrides.mode)?;
         self.overrides.apply(model.manifest.settings())?;
         levels.failed = self.out.as_deref().map(FailedLevels::new).transpose()?;
-        let (runner, count) = (self.start(&model)?, levels.count());
-        let summary = levels.evaluate(&runner, &self.overrides, &Bar::new(count, "solved")?)?;
+        let (service, count) = (self.start(&model)?, levels.count());
+        let summary = levels.evaluate(&service, &self.overrides, &Bar::new(count, "solved")?)?;
         let (ran, unread) = (self.report(&summary, summary.count, summary.error_messages())?, &summary.left_out.unread);
         if let Some(first) = unread.first() {
             let (count, first) = (unread.len(), printable(first));
@@ -107,9 +108,9 @@ impl Arguments {
         self.report(&results, count, results.error_messages())
     }
 
-    fn start(&self, model: &Model) -> Result<Runner> {
+    fn start(&self, model: &Model) -> Result<Service> {
         let (devices, limits) = self.service.choose()?;
-        Runner::start(&devices, model, limits)
+        Service::start(&devices, model, limits)
     }
 
     /// A run with nothing but errors has measured nothing, and must not pass for a score of zero.

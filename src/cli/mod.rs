@@ -101,13 +101,21 @@ fn run(Arguments { command, trace, enforce_eager, kernels }: Arguments) -> Resul
     trace::record(&path, || dispatch(command))
 }
 
+/// The library's errors name these settings as Python does.
+fn with_flags(message: String) -> String {
+    let settings = ["max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"];
+    settings
+        .iter()
+        .fold(message, |message, name| message.replace(&format!("`{name}`"), &format!("--{}", name.replace('_', "-"))))
+}
+
 /// Runs a command line, whose first word is the program's name. Returns the exit status.
 pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     match run(Arguments::parse_from(words)) {
         Ok(true) => 0,
         Ok(false) => NOT_SOLVED,
         Err(error) => {
-            tell(format_args!("error: {error:#}"));
+            tell(format_args!("error: {}", with_flags(format!("{error:#}"))));
             BAD_INPUT
         }
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::backend::{Availability, DeviceId, Quantization};
-use crate::engine::{Engine, Limits, Mode, Model};
+use crate::engine::{Engine, Limits, LoraModule, Mode, Model};
 use crate::weights::{Folder, Hub, Lora};
 use anyhow::{Context, Result, ensure};
 
@@ -144,6 +144,24 @@ pub struct ModelArguments {
     controller_lora: Vec<Lora>,
     #[command(flatten)]
     flow: FlowModelArguments,
+}
+
+/// For the commands whose requests can name an adapter.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct AdapterArguments {
+    /// Adapters that a row chooses by `lora`, and a request by `model`; those of one name are applied together
+    #[arg(long, value_name = "NAME=FILE[:STRENGTH]", num_args = 1..)]
+    lora_modules: Vec<LoraModule>,
+}
+
+impl AdapterArguments {
+    /// They replace the manifest's of the same names.
+    pub fn add_to(&self, mut model: Model) -> Model {
+        model.lora_modules.retain(|own| self.lora_modules.iter().all(|given| given.name != own.name));
+        model.lora_modules.extend_from_slice(&self.lora_modules);
+        model
+    }
 }
 
 impl ModelArguments {

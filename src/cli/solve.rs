@@ -89,6 +89,7 @@ fn print_result(problem: &Problem, report: &Report) -> Result<()> {
         FinishReason::Done => "",
         FinishReason::Stalled => "; stopped because nothing changed any more",
         FinishReason::MaxHops => "; stopped at --max-hops",
+        FinishReason::MaxTokens => "; the answer did not fit --max-thought-tokens",
         FinishReason::ContextFull => "; stopped at --max-model-len",
     };
     let (milliseconds, gflop, kv) =

@@ -8,6 +8,7 @@ use image::RgbImage;
 use super::manifest::{GUIDE_FIELD, PICTURES_FIELD};
 use super::sizing::fit;
 use super::{FlowSettings, Manifest};
+use crate::digest::Digest;
 use crate::flow::Detail;
 use crate::models::prompt::{Picture, Prompt, Prompter};
 
@@ -24,8 +25,8 @@ pub(super) struct ConditionInputs<'a> {
 /// A [`ConditionInputs`] that is ready for the device.
 #[derive(Clone)]
 pub(super) struct Conditions {
-    /// The guide, then the null text, unless it needs no encoding.
-    pub conditions: [Option<(String, Arc<Prompt>)>; 2],
+    /// The guide, then the null text if there is one. Equal keys mean equal prompts.
+    pub conditions: [Option<(u64, Arc<Prompt>)>; 2],
     pub detail: Detail,
     pub size: Option<[usize; 2]>,
 }
@@ -81,26 +82,26 @@ impl Conditioner {
         Ok(prompt)
     }
 
-    /// `encoded` are the texts of the last hop's conditions. Without pictures those serve again.
+    /// `is_shared` says whether other requests may have the same pictures.
     pub(super) fn tokenise(
         &self,
         ConditionInputs { text, pictures, detail, size }: ConditionInputs,
         settings: &FlowSettings,
-        encoded: [Option<&str>; 2],
+        is_shared: bool,
     ) -> Result<Conditions> {
         let area = self.picture_area.filter(|_| settings.resize);
         let shrink = |picture: &Arc<RgbImage>| {
-            self.prompter.picture(area.map_or_else(|| picture.clone(), |area| fit(picture, area).into()))
+            let picture = self.prompter.picture(area.map_or_else(|| picture.clone(), |area| fit(picture, area).into()));
+            picture.map(|picture| picture.shared_if(is_shared))
         };
         let pictures = pictures.iter().filter(|_| self.takes_pictures()).map(shrink).collect::<Result<Vec<_>>>()?;
-        let condition = |text: Option<&str>, encoded| {
-            text.filter(|&text| !pictures.is_empty() || encoded != Some(text))
-                .map(|text| {
-                    self.prompt(text, &pictures, settings.picture_labels).map(|prompt| (text.into(), prompt.into()))
-                })
-                .transpose()
+        let start = Digest::of([u8::from(settings.picture_labels)]);
+        let shown = pictures.iter().fold(start, |digest, picture| digest.and(picture.identity().to_le_bytes()));
+        let condition = |text: &str| -> Result<_> {
+            let key = shown.and(Digest::of(text)).number();
+            Ok((key, self.prompt(text, &pictures, settings.picture_labels)?.into()))
         };
-        let conditions = [condition(Some(&text), encoded[0])?, condition(settings.null_text(), encoded[1])?];
+        let conditions = [Some(condition(&text)?), settings.null_text().map(condition).transpose()?];
         Ok(Conditions { conditions, detail, size })
     }
 }

@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use image::RgbImage;
+use llguidance::Matcher;
 
 use super::chat::Chat;
 use super::conditions::ConditionInputs;
-use super::decode_state::{DecodeInputs, DecodeState};
-use super::job::Next;
-use super::preprocessor::Preprocessor;
+use super::decode_state::DecodeState;
 use super::sizing::fit;
+use super::text::{Guide, Reasoning, TextInputs};
 use super::{
-    Condition, Cost, EpisodeOutput, EpisodeRequest, FinishReason, Hop, Mode, Recording, Settings, StepRecording,
-    Thought,
+    Condition, Constraint, Cost, EpisodeOutput, EpisodeRequest, FinishReason, Hop, Mode, Recording, Settings,
+    StepRecording, Thought,
 };
-use crate::models::chat_template::Part;
+use crate::models::chat_template::{Part, TemplateOptions};
 use crate::models::latent::Latent;
 use crate::models::prompt::Picture;
 use crate::models::tokenizer::Role;
@@ -26,11 +26,39 @@ const UNCHANGED_LEVELS: u8 = 48;
 /// An episode ends after this many hops in a row that change nothing.
 const STALL_HOPS: usize = 2;
 
+const ANSWER: &str = "ANSWER: ";
+
+/// What an episode does after a text or a picture.
+pub(super) enum Next {
+    Write,
+    Draw,
+    /// The drawing goes on.
+    Step,
+    /// The request's own picture replaces the one that was drawn.
+    Replace,
+    End,
+}
+
+/// What a thought that gives a structured answer must be.
+#[derive(Clone)]
+struct AnswerRule {
+    matcher: Matcher,
+    max_tokens: usize,
+}
+
+impl AnswerRule {
+    fn accepts(&self, answer: &str) -> Result<bool> {
+        let mut matcher = self.matcher.clone();
+        let tokens = matcher.tok_env()?.tokenize(&format!("{ANSWER}{answer}"));
+        Ok(matcher.try_consume_tokens(&tokens)? == tokens.len() && matcher.is_accepting()?)
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Episode {
     settings: Settings,
     query: String,
-    choices: Vec<String>,
+    answer_rule: Option<AnswerRule>,
     forced_thoughts: Vec<String>,
     forced_pictures: BTreeMap<usize, Arc<RgbImage>>,
     record: bool,
@@ -46,7 +74,7 @@ pub(super) struct Episode {
     idle_hops: usize,
     thought: Thought,
     plan: Vec<String>,
-    /// Once it is set, all that may follow is a thought that picks one of the choices.
+    /// Once it is set, all that may follow is a thought that gives the structured answer.
     finish_reason: Option<FinishReason>,
     pub hops: Vec<Hop>,
 }
@@ -54,12 +82,12 @@ pub(super) struct Episode {
 impl Episode {
     /// `picture` is the request's as a workspace. The controller sees at most `view_area` pixels of it.
     pub fn new(request: EpisodeRequest, picture: Arc<RgbImage>, view_area: Option<u32>) -> Self {
-        let EpisodeRequest { query, settings, choices, record, record_pictures, record_steps, .. } = request;
+        let EpisodeRequest { query, settings, record, record_pictures, record_steps, .. } = request;
         Self {
             views: Vec::new(),
             settings,
             query,
-            choices,
+            answer_rule: None,
             forced_thoughts: request.forced_thoughts,
             forced_pictures: request.forced_pictures,
             record: record || record_pictures,
@@ -76,22 +104,29 @@ impl Episode {
         }
     }
 
+    pub fn constrain_answer(&mut self, constraint: &Constraint, chat: &Chat) -> Result<()> {
+        let max_tokens =
+            constraint.most_tokens().map_or(self.settings.max_thought_tokens, |most| ANSWER.len() + most + 1);
+        self.answer_rule = Some(AnswerRule { matcher: chat.matcher(ANSWER, constraint)?, max_tokens });
+        Ok(())
+    }
+
     pub fn draws(&self) -> bool {
         self.settings.mode != Mode::Text
     }
 
-    pub fn keep_latent(&mut self, latent: Option<Latent>) {
-        self.latent = latent.filter(|_| self.record);
+    pub fn keep_latent(&mut self, latent: Option<&Latent>) {
+        self.latent = latent.filter(|_| self.record).cloned();
     }
 
     /// Puts the workspace into the controller's next prompts.
-    pub fn show_picture(&mut self, chat: &Chat) -> Result<()> {
+    pub fn show_picture(&mut self, chat: &Chat, is_shared: bool) -> Result<()> {
         if self.settings.mode != Mode::Accumulate {
             self.views.clear();
         }
         let area = self.view_area.filter(|&area| self.picture.width() * self.picture.height() > area);
         let view = area.map_or_else(|| self.picture.clone(), |area| fit(&self.picture, area).into());
-        self.views.push(chat.prompter.picture(view)?);
+        self.views.push(chat.prompter.picture(view)?.shared_if(is_shared));
         Ok(())
     }
 
@@ -105,7 +140,7 @@ impl Episode {
     }
 
     /// The whole prompt is tokenised anew, because tokens can merge across thoughts. The cache then finds what is new.
-    pub fn next_thought(&self, chat: &Chat) -> Result<DecodeInputs> {
+    pub fn next_thought(&self, chat: &Chat) -> Result<TextInputs> {
         let lines = self.lines();
         let trace = lines.concat();
         let parts = match self.settings.mode {
@@ -119,14 +154,15 @@ impl Episode {
             }
             _ => vec![Part::Text(&trace), Part::Picture],
         };
-        let allowed = match self.finish_reason {
-            Some(_) => chat.replies(self.choices.iter().map(|choice| format!("ANSWER: {choice}")))?,
-            None => chat.replies(self.forced_thoughts.get(self.hops.len()))?,
+        let rule = self.answer_rule.as_ref().filter(|_| self.finish_reason.is_some());
+        let (max_tokens, guide) = match (rule, self.forced_thoughts.get(self.hops.len())) {
+            (Some(rule), _) => (rule.max_tokens, Guide::Grammar(rule.matcher.clone().into())),
+            (None, Some(thought)) => chat.whole_reply(thought).map(|tokens| (tokens.len(), Guide::Forced(tokens)))?,
+            (None, None) => (self.settings.max_thought_tokens, Guide::Free),
         };
-        let max_tokens = allowed.iter().map(Vec::len).max().unwrap_or(self.settings.max_thought_tokens);
-        let prompt = chat.prompt(&[(Role::User, parts)], &self.views)?;
+        let prompt = chat.prompt(&[(Role::User, parts)], &self.views, &TemplateOptions::default())?;
         prompt.room(max_tokens, chat.max_model_len)?;
-        Ok(DecodeInputs { prompt: prompt.into(), max_tokens, allowed })
+        Ok(TextInputs { prompt: prompt.into(), max_tokens, guide, reasoning: Reasoning::Closed(None) })
     }
 
     /// How many of the cached tokens the next prompt can use. The thought's own are not among them: there it stands
@@ -147,13 +183,14 @@ impl Episode {
     }
 
     /// Takes a finished thought, and decides what follows it.
-    pub fn conclude(&mut self, hop: Hop, logits: Vec<f32>) -> Next {
+    pub fn conclude(&mut self, hop: Hop, logits: Vec<f32>, is_cut: bool) -> Result<Next> {
         let (mode, repeated) = (self.settings.mode, self.hops.last().is_some_and(|last| last.thought == hop.thought));
         self.thought = Thought::parse(&hop.thought);
         if self.finish_reason.is_some() {
-            self.thought.answer = hop.thought.strip_prefix("ANSWER: ").map(String::from);
+            self.thought.answer = hop.thought.strip_prefix(ANSWER).filter(|_| !is_cut).map(String::from);
+            self.finish_reason = if is_cut { Some(FinishReason::MaxTokens) } else { self.finish_reason };
             self.add_hop(hop, logits);
-            return Next::End;
+            return Ok(Next::End);
         }
         self.add_hop(hop, logits);
         match &self.thought.plan {
@@ -170,13 +207,16 @@ impl Episode {
             (self.hops.len() == self.settings.max_hops, FinishReason::MaxHops),
         ];
         self.finish_reason = endings.into_iter().find_map(|(applies, reason)| applies.then_some(reason));
-        let chosen =
-            self.choices.is_empty() || self.thought.answer.as_ref().is_some_and(|answer| self.choices.contains(answer));
-        match self.finish_reason {
-            Some(_) if chosen => Next::End,
+        if let Some(rule) = &self.answer_rule
+            && let Some(answer) = self.thought.answer.take()
+        {
+            self.thought.answer = (!is_cut && rule.accepts(&answer)?).then_some(answer);
+        }
+        Ok(match self.finish_reason {
+            Some(_) if self.answer_rule.is_none() || self.thought.answer.is_some() => Next::End,
             None if mode != Mode::Text => Next::Draw,
             _ => Next::Write,
-        }
+        })
     }
 
     pub fn condition_inputs(&self) -> ConditionInputs<'_> {
@@ -198,26 +238,25 @@ impl Episode {
         }
     }
 
-    /// Takes the redrawn workspace.
-    pub fn see(&mut self, latent: Latent, picture: RgbImage, preprocessor: &Preprocessor) -> Result<Next> {
+    /// Takes the redrawn workspace. Only image mode has no controller.
+    pub fn see(&mut self, latent: Latent, picture: RgbImage, chat: Option<&Chat>) -> Result<Next> {
         let forced = self.forced_pictures.remove(&self.hops.len());
         let next = if forced.is_some() { Next::Replace } else { Next::Write };
         let picture = forced.unwrap_or_else(|| picture.into());
         let change = picture.iter().zip(self.picture.iter()).fold(0, |most, (new, old)| new.abs_diff(*old).max(most));
         (self.picture, self.picture_changed) = (picture, change > UNCHANGED_LEVELS);
-        self.keep_latent(Some(latent));
-        if self.settings.mode == Mode::Image {
+        self.keep_latent(Some(&latent));
+        let Some(chat) = chat.filter(|_| self.settings.mode != Mode::Image) else {
             self.add_hop(Hop::default(), Vec::new());
             self.finish_reason = Some(FinishReason::Done);
             return Ok(Next::End);
-        }
-        self.show_picture(preprocessor.chat()?).map(|()| next)
+        };
+        self.show_picture(chat, false).map(|()| next)
     }
 
     /// An episode that ends without a reason of its own has outgrown the context.
     pub fn into_outcome(self, seconds: Cost, flops: Cost) -> EpisodeOutput {
-        let Self { hops, plan, picture, choices, .. } = self;
-        let answer = self.thought.answer.filter(|answer| choices.is_empty() || choices.contains(answer));
+        let Self { hops, plan, picture, thought: Thought { answer, .. }, .. } = self;
         EpisodeOutput {
             hops,
             steps: self.steps.unwrap_or_default(),

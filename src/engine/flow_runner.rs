@@ -1,6 +1,7 @@
 //! The flow's half of a hop, which is also all of an edit: conditions, noise, steps, and the VAE around them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -15,16 +16,13 @@ use super::encoder::TextEncoder;
 use super::sizing::Geometry;
 use super::{FlowSettings, Limits, Manifest, Model, NotFinite, Start};
 use crate::backend::Device;
-use crate::flow::{Drawing, Lease, Sampler, Schedule, Scheduler, Spectral, Step, Workspace, shifted_sigmas};
+use crate::digest::Digest;
+use crate::flow::{Drawing, Sampler, Schedule, Scheduler, Spectral, Step, StepCache, Workspace, shifted_sigmas};
+use crate::lru::Lru;
+use crate::models::arena::Lease;
 use crate::models::latent::Latent;
 use crate::models::mmdit::Mmdit;
 use crate::models::vae::Vae;
-
-/// A condition on the device. Without pictures it serves again for as long as its text stays the same.
-struct Encoded {
-    text: String,
-    features: Lease,
-}
 
 /// What a flow state starts from.
 #[derive(Clone)]
@@ -44,8 +42,9 @@ pub(super) struct FlowState {
     pub inputs: FlowInputs,
     /// The picture being drawn, then its references.
     workspaces: Vec<Workspace>,
-    /// The guide, then the null text.
-    conditions: [Option<Encoded>; 2],
+    /// The features of the guide and of the null text, with their keys.
+    conditions: [Option<(u64, Rc<Lease>)>; 2],
+    pub step_cache: Option<StepCache>,
     /// Those of this hop that are still to run.
     steps: Vec<Step>,
     /// The side of the last step's active corner.
@@ -56,7 +55,15 @@ pub(super) struct FlowState {
 impl FlowState {
     pub fn new(inputs: FlowInputs) -> Self {
         let random = ChaCha8Rng::seed_from_u64(inputs.settings.seed);
-        Self { inputs, workspaces: Vec::new(), conditions: [None, None], steps: Vec::new(), band: 0, random }
+        Self {
+            inputs,
+            workspaces: Vec::new(),
+            conditions: [None, None],
+            step_cache: None,
+            steps: Vec::new(),
+            band: 0,
+            random,
+        }
     }
 
     pub fn is_drawn(&self) -> bool {
@@ -65,14 +72,19 @@ impl FlowState {
 
     /// There is none until its conditions are encoded.
     pub fn drawing(&self) -> Option<Drawing<'_>> {
-        let [text, null_text] = self.conditions.each_ref().map(|encoded| Some(&encoded.as_ref()?.features));
-        let FlowSettings { guidance, rescale, whole_references, .. } = self.inputs.settings;
-        let ((workspace, references), steps) = (self.workspaces.split_first()?, &self.steps);
-        Some(Drawing { workspace, references, whole_references, steps, text: text?, null_text, guidance, rescale })
-    }
-
-    pub fn encoded_texts(&self) -> [Option<&str>; 2] {
-        self.conditions.each_ref().map(|encoded| Some(encoded.as_ref()?.text.as_str()))
+        let [text, null_text] = self.conditions.each_ref().map(|encoded| Some(&*encoded.as_ref()?.1));
+        let (settings, (workspace, references)) = (&self.inputs.settings, self.workspaces.split_first()?);
+        Some(Drawing {
+            workspace,
+            references,
+            whole_references: settings.whole_references,
+            steps: &self.steps,
+            text: text?,
+            null_text: null_text.filter(|_| self.steps.first().is_some_and(|step| settings.guides_at(step.sigma))),
+            guidance: settings.guidance,
+            rescale: settings.rescale,
+            step_cache: self.step_cache.as_ref(),
+        })
     }
 }
 
@@ -97,6 +109,10 @@ pub(super) struct FlowRunner {
     vae: Option<Vae>,
     scheduler: Scheduler,
     pub geometry: Geometry,
+    /// Whether requests share what has been encoded for the same picture or prompt.
+    shares: bool,
+    latents: Lru<Rc<Latent>>,
+    features: Lru<Rc<Lease>>,
 }
 
 impl FlowRunner {
@@ -115,7 +131,9 @@ impl FlowRunner {
         let vae_scale = vae.as_ref().map(|vae| vae.config.scale());
         let (sampler, geometry) =
             (Sampler::new(device, network)?, Geometry { start, vae_scale, workspace_area, view_area });
-        Ok(Self { encoder, sampler, vae, scheduler: scheduler.unwrap_or_default(), geometry })
+        let (scheduler, shares, (latents, features)) =
+            (scheduler.unwrap_or_default(), limits.prefix_caching, Default::default());
+        Ok(Self { encoder, sampler, vae, scheduler, geometry, shares, latents, features })
     }
 
     /// About the share of a pass that these inputs fill in its narrowest band.
@@ -131,15 +149,28 @@ impl FlowRunner {
     pub fn release_buffers(&mut self) {
         self.encoder.model.release_buffers();
         self.vae.iter_mut().for_each(Vae::release_buffers);
+        self.features.clear();
         self.sampler.release_buffers();
     }
 
+    /// The picture as the flow takes it, and the FLOPs that this took.
+    fn latent(&mut self, picture: &RgbImage) -> Result<(Rc<Latent>, f64)> {
+        let Some(vae) = &mut self.vae else { return Ok((Latent::from_pixels(picture).into(), 0.0)) };
+        let key = self.shares.then(|| Digest::of_picture(picture).number());
+        if let Some(latent) = key.and_then(|key| self.latents.get(key)) {
+            return Ok((latent, 0.0));
+        }
+        let (latent, flops) = vae.encode(&Latent::from_pixels(picture))?;
+        let latent = Rc::new(latent);
+        key.inspect(|&key| self.latents.insert(key, latent.clone(), size_of_val(&latent.values[..])));
+        Ok((latent, flops))
+    }
+
     /// Brings a flow state's pictures to the device. Returns the last one's latent, and the FLOPs.
-    pub fn upload(&mut self, flow_state: &mut FlowState) -> Result<(Option<Latent>, f64)> {
+    pub fn upload(&mut self, flow_state: &mut FlowState) -> Result<(Option<Rc<Latent>>, f64)> {
         let (mut workspaces, mut last, mut flops) = (Vec::new(), None, 0.0);
         for picture in &flow_state.inputs.pictures {
-            let pixels = Latent::from_pixels(picture);
-            let (latent, cost) = self.vae.as_mut().map(|vae| vae.encode(&pixels)).transpose()?.unwrap_or((pixels, 0.0));
+            let (latent, cost) = self.latent(picture)?;
             workspaces.push(self.sampler.workspaces.create(&latent, &flow_state.inputs.spectral)?);
             (last, flops) = (Some(latent), flops + cost);
         }
@@ -148,7 +179,7 @@ impl FlowRunner {
     }
 
     /// Each flow state's result and its FLOPs.
-    pub fn read(&mut self, flow_states: &[&FlowState]) -> Result<Vec<(FlowOutput, f64)>> {
+    pub fn read(&mut self, flow_states: &[&mut FlowState]) -> Result<Vec<(FlowOutput, f64)>> {
         let latents = self
             .sampler
             .workspaces
@@ -172,19 +203,32 @@ impl FlowRunner {
 
     /// Encodes the flow states' conditions together, and plans their steps. Returns each flow state's FLOPs.
     pub fn encode(&mut self, flow_states: &mut [&mut FlowState]) -> Result<Vec<f64>> {
-        let mut pending = Vec::new();
-        for (index, flow_state) in flow_states.iter().enumerate() {
-            let conditions =
-                flow_state.inputs.next_conditions.iter().flat_map(|next_conditions| next_conditions.conditions.clone());
-            pending.extend(conditions.enumerate().filter_map(|(slot, condition)| Some((index, slot, condition?))));
+        // Each prompt to encode has its key, and the flow states and slots that wait for it.
+        let (mut pending, mut by_key) = (Vec::<(u64, Arc<_>, Vec<_>)>::new(), HashMap::new());
+        for (index, flow_state) in flow_states.iter_mut().enumerate() {
+            let Some(Conditions { conditions, .. }) = &flow_state.inputs.next_conditions else { continue };
+            for (slot, (key, prompt)) in conditions.iter().flatten().cloned().enumerate() {
+                let own = flow_state.conditions[slot].take().filter(|(own, _)| *own == key);
+                flow_state.conditions[slot] = own.or_else(|| Some((key, self.features.get(key)?)));
+                if flow_state.conditions[slot].is_none() {
+                    let place = if self.shares { *by_key.entry(key).or_insert(pending.len()) } else { pending.len() };
+                    pending.resize_with(pending.len().max(place + 1), || (key, prompt.clone(), Vec::new()));
+                    pending[place].2.push((index, slot));
+                }
+            }
         }
-        let prompts: Vec<_> = pending.iter().map(|(.., (_, prompt))| &**prompt).collect();
-        let (mut flops, mut places) = (vec![0.0; flow_states.len()], pending.iter());
-        self.encoder.encode(&prompts, |features, cost| {
-            let (index, slot, (text, _)) = places.next().context("the text encoder gave too many results")?;
-            flow_states[*index].conditions[*slot] =
-                Some(Encoded { text: text.clone(), features: self.sampler.keep_text(features)? });
-            flops[*index] += cost;
+        let prompts: Vec<_> = pending.iter().map(|(_, prompt, _)| &**prompt).collect();
+        let (mut flops, mut results) = (vec![0.0; flow_states.len()], pending.iter());
+        self.encoder.encode(&prompts, |hidden, cost| {
+            let &(key, _, ref places) = results.next().context("the text encoder gave too many results")?;
+            let features = Rc::new(self.sampler.keep_text(hidden)?);
+            places
+                .iter()
+                .for_each(|&(index, slot)| flow_states[index].conditions[slot] = Some((key, features.clone())));
+            if self.shares {
+                self.features.insert(key, features, hidden.bytes());
+            }
+            flops[places[0].0] += cost;
             Ok(())
         })?;
         // Noise is drawn while the device encodes.
@@ -204,6 +248,7 @@ impl FlowRunner {
             _ => shifted_sigmas(settings.steps, settings.shift.unwrap_or(1.0)),
         };
         flow_state.steps = spectral.steps(&sigmas, detail);
+        flow_state.step_cache = settings.step_cache.filter(|&threshold| threshold > 0.0).map(StepCache::new);
         if self.geometry.start == Start::Noise {
             let (bands, workspaces) = (spectral.start_from_noise(&mut flow_state.steps), &mut self.sampler.workspaces);
             let (channels, mut random) = (workspaces.channels(), flow_state.random.clone());

@@ -5,6 +5,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::Sampling;
+use super::declare::take;
 use crate::weights::Folder;
 
 const FILE_NAME: &str = "generation_config.json";
@@ -14,15 +15,6 @@ const FILE_NAME: &str = "generation_config.json";
 enum OneOrMany {
     One(u32),
     Many(Vec<u32>),
-}
-
-#[derive(Deserialize)]
-struct Fields {
-    eos_token_id: Option<OneOrMany>,
-    #[serde(default)]
-    do_sample: bool,
-    #[serde(flatten)]
-    sampling: Sampling,
 }
 
 /// The checkpoint's stop tokens and its way of sampling.
@@ -36,17 +28,19 @@ pub(super) fn read(folder: &Folder) -> Result<(Vec<u32>, Sampling)> {
     parse(fields).with_context(|| format!("cannot use {}", folder.join(name)))
 }
 
-fn parse(fields: Map<String, Value>) -> Result<(Vec<u32>, Sampling)> {
+fn parse(mut fields: Map<String, Value>) -> Result<(Vec<u32>, Sampling)> {
     if let Some((name, value)) = fields.iter().find(|(name, value)| is_unsupported(name, value)) {
         bail!("it sets {name} to {value}, which is not supported: remove that setting");
     }
-    let Fields { eos_token_id, do_sample, sampling } = Fields::deserialize(Value::Object(fields))?;
-    let stop_tokens = match eos_token_id {
+    let stop_tokens = match take(&mut fields, "eos_token_id")? {
         None => Vec::new(),
         Some(OneOrMany::One(id)) => vec![id],
         Some(OneOrMany::Many(ids)) => ids,
     };
-    Ok((stop_tokens, Sampling { temperature: if do_sample { sampling.temperature } else { 0.0 }, ..sampling }))
+    let (samples, temperature) = (take(&mut fields, "do_sample")?, take(&mut fields, "temperature")?);
+    let temperature = if samples == Some(true) { temperature.unwrap_or(1.0) } else { 0.0 };
+    let max_new_tokens = take(&mut fields, "max_new_tokens")?;
+    Ok((stop_tokens, Sampling::take(&mut fields, temperature, max_new_tokens)?))
 }
 
 /// Whether the setting changes what transformers generates, and is not implemented here.

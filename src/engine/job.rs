@@ -1,17 +1,19 @@
 //! A running request, as a state machine that the scheduler can stop and resume at every pass.
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result};
 use image::RgbImage;
-use itertools::Either;
 use rayon::prelude::*;
 
+use super::adapters::Network;
 use super::controller_runner::ControllerRunner;
 use super::decode_state::DecodeState;
-use super::episode::Episode;
-use super::flow_runner::{FlowOutput, FlowRunner, FlowState};
+use super::episode::{Episode, Next};
+use super::flow_runner::{FlowInputs, FlowOutput, FlowRunner, FlowState};
 use super::model_runner::ModelRunner;
-use super::preprocessor::{Prepared, Preprocessor};
-use super::*;
+use super::preprocessor::{Inputs, Prepared, Preprocessor};
+use super::text::Text;
+use super::{Cost, EditOutput, Ending, Event, GenerateOutput, Hop, Output, RequestId};
+use crate::models::latent::Latent;
 use crate::models::prompt::TooLong;
 
 /// The pass that a job waits for.
@@ -48,17 +50,6 @@ impl Phase {
     }
 }
 
-/// What an episode does after a text or a picture.
-pub(super) enum Next {
-    Write,
-    Draw,
-    /// The drawing goes on.
-    Step,
-    /// The request's own picture replaces the one that was drawn.
-    Replace,
-    End,
-}
-
 /// A request that has been preprocessed, and waits to be admitted.
 pub(super) struct QueuedRequest {
     pub id: RequestId,
@@ -67,47 +58,110 @@ pub(super) struct QueuedRequest {
     pub events_sent: Option<usize>,
 }
 
+enum State {
+    /// In image mode there is no sequence.
+    Episode {
+        episode: Box<Episode>,
+        sequence: Option<DecodeState>,
+        drawing: FlowState,
+    },
+    Edit(Edit),
+    Generate(DecodeState),
+}
+
+struct Edit {
+    drawing: FlowState,
+    /// What each seed's drawing starts from.
+    inputs: FlowInputs,
+    n: usize,
+    /// It is there once the first picture is.
+    output: Option<EditOutput>,
+}
+
+impl Edit {
+    /// Takes a finished picture. Returns the output if that was the last one, and else starts on the next seed.
+    fn take_picture(&mut self, latent: Latent, picture: RgbImage) -> Option<EditOutput> {
+        let output = match self.output.take() {
+            Some(mut output) => {
+                output.other_pictures.push(picture);
+                output
+            }
+            None => EditOutput {
+                picture,
+                latent,
+                other_pictures: Vec::new(),
+                skipped_steps: self.drawing.step_cache.as_ref().map(|cache| cache.skipped_steps()),
+                settings: self.inputs.settings.clone(),
+                seconds: 0.0,
+                flops: 0.0,
+            },
+        };
+        if output.pictures().count() == self.n {
+            return Some(output);
+        }
+        self.inputs.settings.seed = self.inputs.settings.seed.wrapping_add(1);
+        (self.drawing, self.output) = (FlowState::new(self.inputs.clone()), Some(output));
+        None
+    }
+}
+
 pub(super) struct Job {
     /// Kept, in case the job has to start again.
     pub request: QueuedRequest,
     pub phase: Phase,
-    pub decode_state: Option<DecodeState>,
-    pub flow_state: Option<FlowState>,
-    /// An edit has only a flow state, and a generation only a decode state.
-    episode: Option<Episode>,
+    state: State,
     events: Vec<Event>,
     event_count: usize,
-    result: Option<Result<JobResult>>,
+    /// How it ended. An episode that ended well has none, since its state is its output.
+    result: Option<Result<Output>>,
     pub seconds: Cost,
     flops: Cost,
 }
 
-enum JobResult {
-    Episode,
-    Picture(Latent, RgbImage),
-    Text(String, Ending),
-}
-
 impl Job {
-    pub fn new(request: QueuedRequest, runner: &ModelRunner) -> Self {
-        let Prepared { episode, text, flow_inputs, seconds } = request.prepared.clone();
-        let sequence = runner.controller.as_ref().map(|controller| controller.model.decoder.pool().sequence());
-        let mut job = Self {
-            request,
-            phase: if flow_inputs.is_some() { Phase::Upload } else { Phase::Reserve },
-            decode_state: sequence
-                .zip(text)
-                .map(|(sequence, (params, inputs))| DecodeState::new(sequence, params, inputs)),
-            flow_state: flow_inputs.map(FlowState::new),
-            episode,
-            events: Vec::new(),
-            event_count: 0,
-            result: None,
-            seconds: Cost::default(),
-            flops: Cost::default(),
+    pub fn new(request: QueuedRequest, runner: &mut ModelRunner) -> Result<Self> {
+        let Prepared { inputs, needs, seconds } = request.prepared.clone();
+        let mut start_text = |(params, inputs)| -> Result<_> {
+            // Adapters change the keys and values of a prefix, so each has its own cached pages.
+            let salt = needs[Network::Controller as usize].unwrap_or(0);
+            let sequence = runner.controller()?.model.decoder.pool().salted_sequence(salt);
+            Ok(DecodeState { sequence, text: Text::new(params, inputs) })
         };
-        job.charge(job.phase, seconds, 0.0);
-        job
+        let (phase, state) = match inputs {
+            Inputs::Episode { episode, text, flow } => {
+                let sequence = text.map(start_text).transpose()?;
+                (Phase::Upload, State::Episode { episode, sequence, drawing: FlowState::new(flow) })
+            }
+            Inputs::Edit { flow, n } => (
+                Phase::Upload,
+                State::Edit(Edit { drawing: FlowState::new(flow.clone()), inputs: flow, n, output: None }),
+            ),
+            Inputs::Generate(params, inputs) => (Phase::Reserve, State::Generate(start_text((params, inputs))?)),
+        };
+        let (events, no_cost) = (Vec::new(), Cost::default());
+        let mut job =
+            Self { request, phase, state, events, event_count: 0, result: None, seconds: no_cost, flops: no_cost };
+        job.charge(phase, seconds, 0.0);
+        Ok(job)
+    }
+
+    pub fn decode_state(&mut self) -> Option<&mut DecodeState> {
+        match &mut self.state {
+            State::Episode { sequence, .. } => sequence.as_mut(),
+            State::Edit(_) => None,
+            State::Generate(sequence) => Some(sequence),
+        }
+    }
+
+    pub fn flow_state(&mut self) -> Option<&mut FlowState> {
+        match &mut self.state {
+            State::Episode { drawing, .. } | State::Edit(Edit { drawing, .. }) => Some(drawing),
+            State::Generate(_) => None,
+        }
+    }
+
+    fn episode(&mut self) -> Option<&mut Episode> {
+        if let State::Episode { episode, .. } = &mut self.state { Some(episode) } else { None }
     }
 
     /// The events since the last call, without those that were sent before a preemption.
@@ -130,143 +184,150 @@ impl Job {
     }
 
     pub fn fail(&mut self, error: Error) {
-        self.end(match self.episode.as_ref().map_or(0, |episode| episode.hops.len()) {
-            0 => Err(error),
+        self.phase = Phase::Finished;
+        self.result = match self.episode().map_or(0, |episode| episode.hops.len()) {
+            0 => Some(Err(error)),
             // Outgrowing the context is an ordinary ending, unless the input alone does it.
-            _ if error.is::<TooLong>() => Ok(JobResult::Episode),
-            hops => Err(error.context(format!("the episode failed after thought {hops}"))),
-        });
+            _ if error.is::<TooLong>() => None,
+            hops => Some(Err(error.context(format!("the episode failed after thought {hops}")))),
+        };
     }
 
-    fn end(&mut self, result: Result<JobResult>) {
-        (self.phase, self.result) = (Phase::Finished, Some(result));
+    fn finish(&mut self, output: Output) {
+        (self.phase, self.result) = (Phase::Finished, Some(Ok(output)));
     }
 
     fn proceed(&mut self, next: Next) {
-        match next {
-            Next::Write => self.phase = Phase::TokenisePrompt,
-            Next::Draw => self.phase = Phase::TokeniseConditions,
-            Next::Step => self.phase = Phase::Step,
-            Next::Replace => {
-                if let Some((flow_state, episode)) = self.flow_state.as_mut().zip(self.episode.as_ref()) {
-                    flow_state.inputs.pictures = vec![episode.picture.clone()];
-                }
-                self.phase = Phase::Upload;
-            }
-            Next::End => self.end(Ok(JobResult::Episode)),
+        if let (Next::Replace, State::Episode { episode, drawing, .. }) = (&next, &mut self.state) {
+            drawing.inputs.pictures = vec![episode.picture.clone()];
         }
+        self.phase = match next {
+            Next::Write => Phase::TokenisePrompt,
+            Next::Draw => Phase::TokeniseConditions,
+            Next::Step => Phase::Step,
+            Next::Replace => Phase::Upload,
+            Next::End => Phase::Finished,
+        };
     }
 
     /// Returns the FLOPs.
     pub fn upload(&mut self, flow_runner: &mut FlowRunner) -> Result<f64> {
-        let (latent, flops) =
-            flow_runner.upload(self.flow_state.as_mut().context("a job without a flow state has pictures")?)?;
-        self.phase = if self.decode_state.is_some() { Phase::Reserve } else { Phase::Encode };
-        if let Some(episode) = &mut self.episode {
-            episode.keep_latent(latent);
+        let (latent, flops) = flow_runner.upload(self.flow_state().context("a reply has no workspace")?)?;
+        self.phase = match &self.state {
             // Only the first prompt comes with the request.
-            if !episode.hops.is_empty() {
-                self.phase = Phase::TokenisePrompt;
-            }
-        }
+            State::Episode { episode, .. } if !episode.hops.is_empty() => Phase::TokenisePrompt,
+            State::Episode { sequence: Some(_), .. } => Phase::Reserve,
+            _ => Phase::Encode,
+        };
+        self.episode().into_iter().for_each(|episode| episode.keep_latent(latent.as_deref()));
         Ok(flops)
     }
 
     /// Makes the episodes' next prompts. The device is idle meanwhile, so the jobs are shared among threads.
     pub fn tokenise_prompts(jobs: &mut [&mut Self], preprocessor: &Preprocessor) {
-        let episodes: Vec<_> = jobs.iter().flat_map(|job| &job.episode).collect();
+        let episodes: Vec<_> = jobs.iter_mut().filter_map(|job| job.episode()).collect();
         let all_inputs: Vec<_> =
-            episodes.par_iter().map(|episode| episode.next_thought(preprocessor.chat()?)).collect();
+            episodes.into_par_iter().map(|episode| episode.next_thought(preprocessor.chat()?)).collect();
         for (job, inputs) in jobs.iter_mut().zip(all_inputs) {
-            job.attempt(|job| {
-                job.decode_state.as_mut().context("a job without a sequence has a prompt")?.begin(inputs?);
-                job.phase = Phase::Reserve;
-                Ok(())
-            });
+            job.phase = Phase::Reserve;
+            job.attempt(|job| inputs.map(|inputs| job.decode_state().map_or((), |state| state.text.begin(inputs))));
         }
     }
 
     /// Makes the episodes' next conditions.
     pub fn tokenise_conditions(jobs: &mut [&mut Self], preprocessor: &Preprocessor) {
-        let parts = jobs.iter().flat_map(|job| job.episode.iter().zip(&job.flow_state));
-        let parts: Vec<_> = parts
-            .map(|(episode, flow_state)| (episode, &flow_state.inputs.settings, flow_state.encoded_texts()))
-            .collect();
-        let all_conditions: Vec<_> = (parts.into_par_iter())
-            .map(|(episode, settings, encoded)| {
-                preprocessor.flow()?.1.tokenise(episode.condition_inputs(), settings, encoded)
-            })
-            .collect();
-        for (job, next_conditions) in jobs.iter_mut().zip(all_conditions) {
-            job.attempt(|job| {
-                let flow_state = job.flow_state.as_mut().context("a job without a flow state has conditions")?;
-                flow_state.inputs.next_conditions = Some(next_conditions?);
-                job.phase = Phase::Encode;
-                Ok(())
-            });
+        let parts = jobs.iter_mut().filter_map(|job| match &mut job.state {
+            State::Episode { episode, drawing, .. } => Some((episode, &mut drawing.inputs)),
+            State::Edit(_) | State::Generate(_) => None,
+        });
+        let tokenise = |(episode, inputs): (&mut Box<Episode>, &mut FlowInputs)| {
+            inputs.next_conditions =
+                Some(preprocessor.flow()?.1.tokenise(episode.condition_inputs(), &inputs.settings, false)?);
+            Ok(())
+        };
+        let results: Vec<_> = parts.collect::<Vec<_>>().into_par_iter().map(tokenise).collect();
+        for (job, result) in jobs.iter_mut().zip(results) {
+            job.phase = Phase::Encode;
+            job.attempt(|_| result);
         }
     }
 
     pub fn after_controller_pass(&mut self, controller: &ControllerRunner) {
-        self.attempt(|job| {
-            let decode_state = job.decode_state.as_mut().context("a job without a sequence was written to")?;
-            job.events.extend(decode_state.text.written.drain(..).map(Event::Token));
-            let Some(ending) = decode_state.text.ending.take().transpose()? else {
-                job.phase = if decode_state.text.tokens.is_empty() { Phase::Prefill } else { Phase::Decode };
-                return Ok(());
-            };
-            let text = decode_state.text.whole(&controller.chat)?;
-            let Some(episode) = &mut job.episode else {
-                job.end(Ok(JobResult::Text(text, ending)));
-                return Ok(());
-            };
-            job.events.push(Event::Thought(text.clone()));
-            let (prompt_tokens, thought_tokens) = (decode_state.text.prompt_tokens(), decode_state.text.tokens.len());
-            let hop = Hop {
-                thought: text,
-                prompt_tokens,
-                thought_tokens,
-                kv_bytes: controller.kv_bytes(decode_state),
-                recording: None,
-            };
-            decode_state.sequence.truncate(episode.lasting_tokens(decode_state));
-            let next = episode.conclude(hop, std::mem::take(&mut decode_state.text.logits));
-            job.proceed(next);
-            Ok(())
-        });
+        let Some(DecodeState { text, .. }) = self.decode_state() else { return };
+        let (written, ending, has_begun) =
+            (std::mem::take(&mut text.written), text.ending.take(), !text.tokens.is_empty());
+        self.events.extend(written.into_iter().map(Event::Token));
+        match ending {
+            Some(ending) => self.attempt(|job| job.end_text(ending?, controller)),
+            None => self.phase = if has_begun { Phase::Decode } else { Phase::Prefill },
+        }
+    }
+
+    fn end_text(&mut self, ending: Ending, controller: &ControllerRunner) -> Result<()> {
+        match &mut self.state {
+            State::Generate(DecodeState { text, .. }) => {
+                let (reasoning, content) = text.whole(&controller.chat)?;
+                let output = GenerateOutput {
+                    text: content,
+                    reasoning,
+                    seed: text.params.seed,
+                    prompt_tokens: text.prompt_tokens(),
+                    token_ids: std::mem::take(&mut text.tokens),
+                    logits: std::mem::take(&mut text.logits),
+                    finish_reason: ending,
+                    seconds: Cost::default(),
+                    flops: Cost::default(),
+                };
+                self.finish(Output::Generate(output));
+            }
+            State::Episode { episode, sequence: Some(state), .. } => {
+                let (thought, kv_bytes) = (state.text.whole(&controller.chat)?.1, controller.kv_bytes(state));
+                self.events.push(Event::Thought(thought.clone()));
+                let (prompt_tokens, thought_tokens) = (state.text.prompt_tokens(), state.text.tokens.len());
+                let hop = Hop { thought, prompt_tokens, thought_tokens, kv_bytes, recording: None };
+                state.sequence.truncate(episode.lasting_tokens(state));
+                let next = episode.conclude(hop, std::mem::take(&mut state.text.logits), ending == Ending::Length)?;
+                self.proceed(next);
+            }
+            State::Episode { .. } | State::Edit(_) => {}
+        }
+        Ok(())
     }
 
     pub fn after_step(&mut self) {
         self.events.push(Event::Step);
-        if self.flow_state.as_ref().is_some_and(FlowState::is_drawn)
-            || self.episode.as_ref().is_some_and(Episode::records_steps)
+        if self.flow_state().is_some_and(|drawing| drawing.is_drawn())
+            || self.episode().is_some_and(|episode| episode.records_steps())
         {
             self.phase = Phase::View;
         }
     }
 
-    /// After a hop's last step, or a step that is recorded.
+    /// After a hop's last step, or a step that is recorded. Threads share the episodes' part, which resizes pictures.
     pub fn after_view(jobs: &mut [&mut Self], drawn: Vec<FlowOutput>, preprocessor: &Preprocessor) {
-        let progress = |flow_state: &FlowState| (flow_state.band, flow_state.is_drawn());
-        let parts: Vec<_> =
-            jobs.iter_mut().map(|job| (job.episode.as_mut(), job.flow_state.as_ref().map(progress))).collect();
-        let follow = |episode: Option<&mut Episode>, progress: Option<(usize, bool)>, drawn: FlowOutput| {
-            let (latent, picture) = drawn?;
-            let Some((episode, (band, is_drawn))) = episode.zip(progress) else {
-                return Ok(Either::Right(JobResult::Picture(latent, picture)));
-            };
-            episode.record_step(band, &picture);
-            if is_drawn { episode.see(latent, picture, preprocessor) } else { Ok(Next::Step) }.map(Either::Left)
-        };
-        let sequels: Vec<_> = (parts.into_par_iter().zip(drawn))
-            .map(|((episode, progress), drawn)| follow(episode, progress, drawn))
-            .collect();
-        for (job, sequel) in jobs.iter_mut().zip(sequels) {
-            match sequel {
-                Ok(Either::Left(next)) => job.proceed(next),
-                Ok(Either::Right(result)) => job.end(Ok(result)),
-                Err(error) => job.fail(error),
+        let (mut seen, mut episodes) = (Vec::new(), Vec::new());
+        for (job, drawn) in jobs.iter_mut().zip(drawn) {
+            match (drawn, &mut job.state) {
+                (Err(error), _) => job.fail(error),
+                (Ok((latent, picture)), State::Edit(edit)) => match edit.take_picture(latent, picture) {
+                    Some(output) => job.finish(Output::Edit(output)),
+                    None => job.phase = Phase::Upload,
+                },
+                (Ok(drawn), State::Episode { drawing, .. }) => {
+                    seen.push((drawn, drawing.band, drawing.is_drawn()));
+                    episodes.push(job);
+                }
+                (Ok(_), State::Generate(_)) => {}
             }
+        }
+        let parts: Vec<_> = episodes.iter_mut().filter_map(|job| job.episode()).zip(seen).collect();
+        let follow = |(episode, ((latent, picture), band, is_drawn)): (&mut Episode, ((_, _), _, _))| {
+            episode.record_step(band, &picture);
+            if is_drawn { episode.see(latent, picture, preprocessor.chat.as_deref()) } else { Ok(Next::Step) }
+        };
+        let sequels: Vec<_> = parts.into_par_iter().map(follow).collect();
+        for (job, next) in episodes.into_iter().zip(sequels) {
+            job.attempt(|job| next.map(|next| job.proceed(next)));
         }
     }
 
@@ -277,29 +338,19 @@ impl Job {
 
     /// Frees its KV pages. It must not be in the middle of a text.
     pub fn drop_cache(&mut self) {
-        self.decode_state.iter_mut().for_each(|decode_state| decode_state.sequence.truncate(0));
+        self.decode_state().into_iter().for_each(|decode_state| decode_state.sequence.truncate(0));
     }
 
+    /// Its costs are known only once its last pass has been charged.
     pub fn into_output(self) -> Result<Output> {
         let Self { seconds, flops, .. } = self;
-        Ok(match (self.result.context("the job is still under way")??, self.episode, self.decode_state) {
-            (JobResult::Episode, Some(episode), _) => Output::Episode(episode.into_outcome(seconds, flops)),
-            (JobResult::Picture(latent, picture), ..) => {
-                Output::Edit(EditOutput { picture, latent, seconds: seconds.total, flops: flops.total })
+        Ok(match (self.result.transpose()?, self.state) {
+            (Some(Output::Edit(output)), _) => {
+                Output::Edit(EditOutput { seconds: seconds.total, flops: flops.total, ..output })
             }
-            (JobResult::Text(text, finish_reason), _, Some(decode_state)) => {
-                let prompt_tokens = decode_state.text.prompt_tokens();
-                Output::Generate(GenerateOutput {
-                    text,
-                    token_ids: decode_state.text.tokens,
-                    finish_reason,
-                    prompt_tokens,
-                    seconds,
-                    flops,
-                    logits: decode_state.text.logits,
-                })
-            }
-            _ => bail!("the job lost its result"),
+            (Some(Output::Generate(output)), _) => Output::Generate(GenerateOutput { seconds, flops, ..output }),
+            (_, State::Episode { episode, .. }) => Output::Episode(episode.into_outcome(seconds, flops)),
+            _ => anyhow::bail!("the job is still under way"),
         })
     }
 }

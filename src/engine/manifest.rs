@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{Condition, FlowSettings, Mode, Settings};
 use crate::flow::Schedule;
+use crate::tasks::Task;
 use crate::weights::Folder;
 
 pub(super) const FILE_NAME: &str = "specflow.json";
@@ -77,27 +79,13 @@ pub struct Manifest {
     #[serde(default)]
     pub(super) controller_loras: Vec<String>,
 
+    /// A named adapter for each task, which its levels get unless they name another.
     #[serde(default)]
-    mode: Mode,
-    pub start: Start,
-    block: usize,
-    bands: Vec<usize>,
-    schedule: Schedule,
-    steps: usize,
-    guidance: f32,
-    #[serde(default)]
-    negative_prompt: String,
-    #[serde(default)]
-    rescale: bool,
-    shift: Option<f64>,
-    #[serde(default = "yes")]
-    resize: bool,
-    #[serde(default = "yes")]
-    picture_labels: bool,
-    #[serde(default)]
-    whole_references: bool,
+    pub task_loras: BTreeMap<String, String>,
 
-    condition: Condition,
+    pub start: Start,
+    #[serde(skip)]
+    defaults: Settings,
     pub(super) condition_template: String,
     #[serde(default)]
     pub(super) condition_skip: usize,
@@ -109,12 +97,6 @@ pub struct Manifest {
     pub encoder_area: Option<u32>,
     pub view_area: Option<u32>,
 
-    #[serde(default)]
-    temperature: f32,
-    #[serde(default = "default_max_hops")]
-    max_hops: usize,
-    #[serde(default = "default_max_thought_tokens")]
-    max_thought_tokens: usize,
     #[serde(default)]
     pub pictures: Pictures,
     /// The controller's query for each task, by the task's name.
@@ -129,25 +111,18 @@ pub struct Manifest {
     trained: Trained,
 }
 
-fn yes() -> bool {
-    true
-}
-
-fn default_max_hops() -> usize {
-    200
-}
-
-fn default_max_thought_tokens() -> usize {
-    256
-}
-
 impl Manifest {
     pub fn read(folder: &Folder) -> Result<Self> {
-        let fields: Value = folder.json(FILE_NAME)?;
+        let mut fields: Map<String, Value> = folder.json(FILE_NAME)?;
         let parse = || -> Result<Self> {
-            let version = &fields["version"];
+            let version = fields.get("version").unwrap_or(&Value::Null);
             ensure!(*version == VERSION, "its version is {version}, and this build reads version {VERSION}");
-            let manifest = Self::deserialize(&fields)?;
+            let flow = FlowSettings::take(&mut fields, 0, None)?;
+            let manifest =
+                Self { defaults: Settings::take(&mut fields, flow)?, ..serde_json::from_value(fields.into())? };
+            for task in manifest.task_loras.keys() {
+                ensure!(Task::from_str(task, false).is_ok(), "task_loras names {task:?}, which is no task");
+            }
             let takes_question = |prompt: &String| prompt.contains(QUESTION_FIELD);
             ensure!(manifest.question_prompt.iter().all(takes_question), "question_prompt needs a {QUESTION_FIELD}");
             ensure!(
@@ -162,26 +137,7 @@ impl Manifest {
 
     /// The model's defaults.
     pub fn settings(&self) -> Settings {
-        let &Self {
-            block, schedule, steps, guidance, rescale, shift, resize, picture_labels, whole_references, ..
-        } = self;
-        let &Self { condition, max_hops, max_thought_tokens, temperature, .. } = self;
-        let (bands, negative_prompt) = (self.bands.clone(), self.negative_prompt.clone());
-        let flow = FlowSettings {
-            block,
-            bands,
-            schedule,
-            steps,
-            guidance,
-            negative_prompt,
-            rescale,
-            shift,
-            resize,
-            picture_labels,
-            whole_references,
-            seed: 0,
-        };
-        Settings { mode: self.mode, condition, max_hops, max_thought_tokens, temperature, flow }
+        self.defaults.clone()
     }
 
     pub fn takes_reworded_queries(&self) -> bool {
@@ -194,14 +150,14 @@ impl Manifest {
 
     /// A sentence for each flow setting that the model was not trained for.
     pub fn untrained_flow(&self, settings: &FlowSettings) -> Vec<String> {
-        let (trained, banded) = (&self.trained, settings.schedule != Schedule::Dense);
+        let (trained, own, banded) = (&self.trained, &self.defaults.flow, settings.schedule != Schedule::Dense);
         let notes = [
             self.random_weights.then(|| "the model's weights are random".into()),
-            unlisted("block", &settings.block, &trained.block, self.block).filter(|_| banded),
-            unlisted("bands", &settings.bands, &trained.bands, self.bands.clone()).filter(|_| banded),
-            unlisted("schedule", &settings.schedule, &trained.schedule, self.schedule),
-            outside("steps", settings.steps, trained.steps.unwrap_or([self.steps; 2])),
-            outside("guidance", settings.guidance, trained.guidance.unwrap_or([self.guidance; 2])),
+            unlisted("block", &settings.block, &trained.block, own.block).filter(|_| banded),
+            unlisted("bands", &settings.bands, &trained.bands, own.bands.clone()).filter(|_| banded),
+            unlisted("schedule", &settings.schedule, &trained.schedule, own.schedule),
+            outside("steps", settings.steps, trained.steps.unwrap_or([own.steps; 2])),
+            outside("guidance", settings.guidance, trained.guidance.unwrap_or([own.guidance; 2])),
         ];
         notes.into_iter().flatten().collect()
     }
@@ -209,9 +165,9 @@ impl Manifest {
     /// Warnings for an episode's settings and a level's sides that the model was not trained for.
     pub fn untrained(&self, settings: &Settings, level_sides: Option<[usize; 2]>) -> Vec<String> {
         let trained = &self.trained;
-        let mut notes = vec![unlisted("mode", &settings.mode, &trained.mode, self.mode)];
+        let mut notes = vec![unlisted("mode", &settings.mode, &trained.mode, self.defaults.mode)];
         if settings.mode != Mode::Text {
-            notes.push(unlisted("condition", &settings.condition, &trained.condition, self.condition));
+            notes.push(unlisted("condition", &settings.condition, &trained.condition, self.defaults.condition));
             notes.extend(self.untrained_flow(&settings.flow).into_iter().map(Some));
         }
         let sides = level_sides.zip(trained.level_side);

@@ -1,8 +1,9 @@
 //! What `--model` names, before anything is loaded.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use serde::Deserialize;
 
 use super::Manifest;
@@ -19,6 +20,24 @@ struct PipelineIndex {
     _class_name: String,
 }
 
+/// It adapts the flow's transformer if its keys fit that, and else the controller.
+#[derive(Clone, Debug)]
+pub struct LoraModule {
+    pub name: String,
+    pub lora: Lora,
+}
+
+/// `NAME=FILE[:STRENGTH]`.
+impl FromStr for LoraModule {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let named = text.split_once('=').filter(|(name, _)| !name.is_empty());
+        let (name, lora) = named.context("a named adapter is NAME=FILE or NAME=FILE:STRENGTH")?;
+        Ok(Self { name: name.into(), lora: lora.parse()? })
+    }
+}
+
 #[derive(Clone)]
 pub struct Model {
     pub folder: Folder,
@@ -28,6 +47,8 @@ pub struct Model {
     /// For the flow's transformer.
     pub loras: Vec<Lora>,
     pub controller_loras: Vec<Lora>,
+    /// Adapters that a request chooses by name, on top of the LoRAs above. Those of one name are applied together.
+    pub lora_modules: Vec<LoraModule>,
     /// Without its flow a model is only a language model.
     pub draws: bool,
     pub quantization: Quantization,
@@ -55,16 +76,15 @@ impl Model {
             (manifest, false)
         };
         let folder = if manifest.random_weights { folder.with_random_weights() } else { folder };
-        let locate = |names: &[String]| -> Result<Vec<Lora>> {
-            let locate = |name: &String| {
-                let lora: Lora = name.parse()?;
-                Ok(Lora { path: folder.local_path(&lora.path.to_string_lossy())?, ..lora })
-            };
-            names.iter().map(locate).collect()
+        let locate = |name: &String| -> Result<Lora> {
+            let lora: Lora = name.parse()?;
+            Ok(Lora { path: folder.local_path(&lora.path.to_string_lossy())?, ..lora })
         };
+        let module = |(task, name): (&String, _)| locate(name).map(|lora| LoraModule { name: task.clone(), lora });
         Ok(Self {
-            loras: locate(&manifest.loras)?,
-            controller_loras: locate(&manifest.controller_loras)?,
+            loras: manifest.loras.iter().map(locate).collect::<Result<_>>()?,
+            controller_loras: manifest.controller_loras.iter().map(locate).collect::<Result<_>>()?,
+            lora_modules: manifest.task_loras.iter().map(module).collect::<Result<_>>()?,
             transformer: None,
             folder,
             manifest,
@@ -81,7 +101,7 @@ impl Model {
 
     /// For replies.
     pub fn without_flow(self) -> Self {
-        Self { draws: false, ..self }
+        Self { draws: false, lora_modules: Vec::new(), ..self }
     }
 
     /// Where the transformer's weights lie, and their config. A single file has none, and takes that of the manifest's
@@ -113,7 +133,12 @@ impl Model {
     }
 
     pub(super) fn without_loras(&self) -> Self {
-        Self { loras: Vec::new(), controller_loras: Vec::new(), ..self.clone() }
+        Self { loras: Vec::new(), controller_loras: Vec::new(), lora_modules: Vec::new(), ..self.clone() }
+    }
+
+    /// Each name once, in the order in which they were given.
+    pub fn adapter_names(&self) -> impl Iterator<Item = &str> {
+        itertools::Itertools::unique(self.lora_modules.iter().map(|module| module.name.as_str()))
     }
 
     pub(super) fn controller(&self) -> Result<Option<Folder>> {

@@ -7,11 +7,18 @@ use anyhow::{Result, bail, ensure};
 use image::RgbImage;
 use serde::Serialize;
 
-use super::{FlowSettings, Sampling, Settings, StopFilter};
+use super::{Constraint, FlowSettings, Sampling, SamplingOverrides, Settings, StopFilter};
+use crate::models::chat_template::TemplateOptions;
 use crate::models::latent::Latent;
+use crate::models::patches::PixelLimits;
 use crate::models::tokenizer::Role;
 
 const MAX_EDIT_PICTURES: usize = 8;
+const MAX_EDIT_SEEDS: usize = 10;
+
+/// Names a request within its engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(pub(super) u64);
 
 /// What the engine can be asked, with the type of its answer.
 pub trait Request: Send + 'static {
@@ -112,6 +119,18 @@ impl std::fmt::Display for NotFinite {
     }
 }
 
+/// The error of work that was sound, and whose engine has stopped. It has the cause.
+#[derive(Debug, PartialEq, Eq)]
+pub struct EngineLost(pub String);
+
+impl std::error::Error for EngineLost {}
+
+impl std::fmt::Display for EngineLost {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "the engine has failed: {}", self.0)
+    }
+}
+
 /// What [`Event::Token`] has of each token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Watch {
@@ -126,6 +145,8 @@ pub enum Watch {
 pub struct GeneratedToken {
     /// What it adds to the text, which is nothing in the middle of a character or of what may be a stop sequence.
     pub piece: String,
+    /// Whether it belongs to a Thinking model's reasoning.
+    pub is_reasoning: bool,
     /// Under the model's own distribution: this token, then the likeliest ones.
     pub logprobs: Vec<Logprob>,
 }
@@ -155,10 +176,10 @@ pub struct EpisodeRequest {
     pub picture: RgbImage,
     pub query: String,
     pub settings: Settings,
-    /// In place of the controller checkpoint's own, but for the temperature, which is among the settings.
-    pub sampling: Option<Sampling>,
-    /// If there are any, the episode's answer is one of them.
-    pub choices: Vec<String>,
+    /// Over the controller checkpoint's own. The temperature is among the settings.
+    pub sampling: SamplingOverrides,
+    /// What the episode's answer is held to. One that does not meet it is followed by a thought that must.
+    pub constraint: Option<Constraint>,
     pub watch: Watch,
     /// Whether each hop keeps a [`Recording`].
     pub record: bool,
@@ -176,13 +197,13 @@ pub struct EpisodeRequest {
 
 impl EpisodeRequest {
     pub fn new(picture: RgbImage, query: impl Into<String>, settings: Settings) -> Self {
-        let (choices, forced_thoughts, forced_noise) = Default::default();
+        let (sampling, forced_thoughts, forced_noise) = Default::default();
         Self {
             picture,
             query: query.into(),
             settings,
-            sampling: None,
-            choices,
+            sampling,
+            constraint: None,
             watch: Watch::Nothing,
             record: false,
             record_pictures: false,
@@ -204,6 +225,8 @@ pub enum FinishReason {
     MaxHops,
     /// The next thought might not fit the context.
     ContextFull,
+    /// The structured answer did not fit the tokens of a thought.
+    MaxTokens,
 }
 
 /// What an episode held in the KV cache as it finished a thought.
@@ -266,11 +289,18 @@ pub struct EditRequest {
     pub settings: FlowSettings,
     /// Takes the place of the seed's noise, for comparing with another implementation.
     pub noise: Option<Latent>,
+    /// How many pictures to draw. Each after the first has the next seed.
+    pub n: usize,
 }
 
 impl EditRequest {
     pub fn new(pictures: Vec<RgbImage>, prompt: impl Into<String>, settings: FlowSettings) -> Self {
-        Self { pictures, prompt: prompt.into(), width: None, height: None, settings, noise: None }
+        Self { pictures, prompt: prompt.into(), width: None, height: None, settings, noise: None, n: 1 }
+    }
+
+    pub fn check_seed_count(n: usize) -> Result<()> {
+        ensure!((1..=MAX_EDIT_SEEDS).contains(&n), "`n` must be from 1 to {MAX_EDIT_SEEDS}");
+        Ok(())
     }
 
     pub fn check_picture_count(count: usize) -> Result<()> {
@@ -282,8 +312,19 @@ impl EditRequest {
 pub struct EditOutput {
     pub picture: RgbImage,
     pub latent: Latent,
+    /// Those of the later seeds.
+    pub other_pictures: Vec<RgbImage>,
+    /// The first picture's steps that the step cache skipped, in the conditioned branch and in the null branch.
+    pub skipped_steps: Option<[Vec<usize>; 2]>,
+    pub settings: FlowSettings,
     pub seconds: f64,
     pub flops: f64,
+}
+
+impl EditOutput {
+    pub fn pictures(&self) -> impl Iterator<Item = &RgbImage> {
+        [&self.picture].into_iter().chain(&self.other_pictures)
+    }
 }
 
 pub enum Content {
@@ -291,31 +332,43 @@ pub enum Content {
     Picture(RgbImage),
 }
 
+pub type Conversation = Vec<(Role, Vec<Content>)>;
+
+/// One user message, with the pictures before the text.
+pub fn user_message(pictures: Vec<RgbImage>, prompt: impl Into<String>) -> Conversation {
+    vec![(Role::User, pictures.into_iter().map(Content::Picture).chain([Content::Text(prompt.into())]).collect())]
+}
+
 /// A conversation for the controller alone to reply to.
+#[derive(Default)]
 pub struct GenerateRequest {
-    pub messages: Vec<(Role, Vec<Content>)>,
+    pub messages: Conversation,
+    pub template: TemplateOptions,
+    pub pixels: PixelLimits,
+    /// One of the model's named adapters.
+    pub lora: Option<String>,
     pub sampling: Sampling,
     /// It is cut to what the context has room for.
     pub max_tokens: usize,
     pub seed: u64,
-    /// If there are any, the reply is one of them.
-    pub choices: Vec<String>,
+    /// What the reply is held to, after any reasoning.
+    pub constraint: Option<Constraint>,
+    /// A reply to feed the controller in place of its own, for timing it or comparing its logits.
+    pub forced_text: Option<String>,
     /// The reply ends before the first of these sequences.
     pub stop: StopFilter,
+    /// Whether a reply without a constraint goes on past a stop token.
+    pub ignore_eos: bool,
+    pub keep_special_tokens: bool,
     pub watch: Watch,
     /// Whether the reply keeps its logits.
     pub record: bool,
 }
 
 impl GenerateRequest {
-    /// One user message, with the pictures before the text.
+    /// See [`user_message`].
     pub fn new(pictures: Vec<RgbImage>, prompt: impl Into<String>, sampling: Sampling, max_tokens: usize) -> Self {
-        let messages = vec![(
-            Role::User,
-            pictures.into_iter().map(Content::Picture).chain([Content::Text(prompt.into())]).collect(),
-        )];
-        let (choices, stop) = Default::default();
-        Self { messages, sampling, max_tokens, seed: 0, choices, stop, watch: Watch::Nothing, record: false }
+        Self { messages: user_message(pictures, prompt), sampling, max_tokens, ..Self::default() }
     }
 }
 
@@ -330,7 +383,11 @@ pub enum Ending {
 #[derive(Serialize)]
 pub struct GenerateOutput {
     pub text: String,
-    /// The closing token included, as transformers returns them.
+    /// What a Thinking model wrote before the text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<String>,
+    pub seed: u64,
+    /// The stop token included, as transformers returns them. A structured output that is complete needs none.
     pub token_ids: Vec<u32>,
     pub finish_reason: Ending,
     pub prompt_tokens: usize,

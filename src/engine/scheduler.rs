@@ -6,9 +6,11 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 
+use super::adapters::{Network, Turns};
 use super::decode_state::DecodeState;
+use super::flow_runner::FlowState;
 use super::job::{Job, Phase, QueuedRequest};
 use super::model_runner::ModelRunner;
 use super::preprocessor::Preprocessor;
@@ -18,12 +20,6 @@ use crate::backend::Device;
 /// The most passes in a turn while the other network has work.
 const CONTROLLER_QUOTA: usize = 256;
 const FLOW_QUOTA: usize = 16;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Network {
-    Controller,
-    Flow,
-}
 
 impl Network {
     fn of(phase: Phase) -> Option<Self> {
@@ -40,6 +36,7 @@ pub(super) struct Scheduler {
     pub device: Device,
     pub busy_seconds: Cost,
     limits: Limits,
+    pub turns: Turns,
     pub waiting: VecDeque<QueuedRequest>,
     /// The running jobs, oldest first.
     pub running: Vec<Job>,
@@ -58,6 +55,7 @@ impl Scheduler {
             device: device.clone(),
             busy_seconds: Cost::default(),
             limits,
+            turns: Turns::new(),
             waiting: VecDeque::new(),
             running: Vec::new(),
             events: Vec::new(),
@@ -68,7 +66,7 @@ impl Scheduler {
     }
 
     pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
-        self.admit();
+        self.admit()?;
         self.pass(Phase::Upload, usize::MAX, |runner, jobs| Ok(vec![jobs[0].upload(runner.flow_runner()?)?]))?;
         if self.take_turn() == Network::Controller {
             self.host_pass(Phase::TokenisePrompt, Job::tokenise_prompts)?;
@@ -95,26 +93,49 @@ impl Scheduler {
     pub fn has_room(&self, draws: bool) -> bool {
         let shares = self
             .requests()
-            .filter_map(|request| Some(self.runner.flow_runner.as_ref()?.pass_share(request.prepared.drawn()?)));
+            .filter_map(|request| Some(self.runner.flow_runner.as_ref()?.pass_share(request.prepared.inputs.drawn()?)));
         self.requests().count() < self.limits.max_num_seqs && !(draws && shares.sum::<f64>() >= 1.0)
     }
 
     /// A job that was preempted gets the device to itself, and none overtakes it.
-    fn admit(&mut self) {
+    fn next_to_admit(&self) -> Option<usize> {
         let is_alone = |request: &QueuedRequest| request.events_sent.is_some();
-        while self.running.len() < self.limits.max_num_seqs
-            && let Some(request) = self.waiting.pop_front_if(|next| {
-                self.running.first().is_none_or(|first| !is_alone(&first.request) && !is_alone(next))
-            })
+        if self.running.len() >= self.limits.max_num_seqs
+            || self.running.first().is_some_and(|job| is_alone(&job.request))
         {
-            if is_alone(&request) {
+            return None;
+        }
+        if is_alone(self.waiting.front()?) {
+            return self.running.is_empty().then_some(0);
+        }
+        let under_way = self.running.iter().map(|job| job.request.prepared.needs);
+        self.turns.choose(under_way, self.waiting.iter().map(|request| (request.prepared.needs, true)))
+    }
+
+    fn admit(&mut self) -> Result<()> {
+        while let Some(request) = self.next_to_admit().and_then(|place| self.waiting.remove(place)) {
+            if request.events_sent.is_some() {
                 self.runner.release_buffers();
                 self.started = 0;
             }
             self.started += 1;
-            self.events.push((request.id, Event::Started));
-            self.running.push(Job::new(request, &self.runner));
+            let (id, runner, device) = (request.id, &mut self.runner, &self.device);
+            self.events.push((id, Event::Started));
+            let swap = |network, number| {
+                // A swap needs room for one weight, which the activations may have taken.
+                runner.swap_weights(network, number).or_else(|_| {
+                    runner.release_buffers();
+                    runner.swap_weights(network, number).context("cannot swap the adapter in")
+                })?;
+                device.synchronise()
+            };
+            match self.turns.provide(request.prepared.needs, swap).and_then(|()| Job::new(request, runner)) {
+                Ok(job) => self.running.push(job),
+                Err(error) if device.synchronise().is_err() => return Err(error),
+                Err(error) => self.events.push((id, Event::Finished(Err(error)))),
+            }
         }
+        Ok(())
     }
 
     fn gather_events(&mut self) {
@@ -149,7 +170,7 @@ impl Scheduler {
                 self.running[index].drop_cache();
             }
             let mut victims = (0..self.running.len()).rev().filter(|&other| other != index);
-            while !self.running[index].decode_state.as_mut().is_some_and(|decode_state| decode_state.reserve()) {
+            while !self.running[index].decode_state().is_some_and(DecodeState::reserve) {
                 let is_idle = |&other: &usize| !matches!(self.running[other].phase, Phase::Prefill | Phase::Decode);
                 let Some(victim) = victims.find(is_idle) else { return };
                 self.running[victim].drop_cache();
@@ -160,17 +181,14 @@ impl Scheduler {
 
     fn prefill(&mut self) -> Result<()> {
         let Limits { max_num_batched_tokens: budget, prefix_caching, .. } = self.limits;
-        let waiting = self.running.iter().filter(|job| job.phase == Phase::Prefill).flat_map(|job| &job.decode_state);
-        self.pass(Phase::Prefill, chunk_ends(waiting, budget).len(), |runner, jobs| {
-            let (controller, ends) =
-                (runner.controller()?, chunk_ends(jobs.iter().flat_map(|job| &job.decode_state), budget));
+        let waiting = self.running.iter_mut().filter(|job| job.phase == Phase::Prefill).filter_map(Job::decode_state);
+        let count = chunk_ends(waiting.map(|state| &*state), budget).len();
+        self.pass(Phase::Prefill, count, |runner, jobs| {
+            let (controller, mut states) = (runner.controller()?, decode_states(jobs));
+            let ends = chunk_ends(states.iter().map(|state| &**state), budget);
+            let flops = controller.prefill(&mut states[..ends.len()], &ends)?;
+            states[..ends.len()].iter().filter(|_| prefix_caching).for_each(|state| state.sequence.publish());
             let jobs = &mut jobs[..ends.len()];
-            let flops = controller
-                .prefill(&mut jobs.iter_mut().flat_map(|job| &mut job.decode_state).collect::<Vec<_>>(), &ends)?;
-            jobs.iter()
-                .flat_map(|job| &job.decode_state)
-                .filter(|_| prefix_caching)
-                .for_each(|decode_state| decode_state.sequence.publish());
             jobs.iter_mut().for_each(|job| job.after_controller_pass(controller));
             Ok(flops)
         })
@@ -180,8 +198,7 @@ impl Scheduler {
         let draft_tokens = self.limits.num_speculative_tokens;
         self.pass(Phase::Decode, usize::MAX, |runner, jobs| {
             let controller = runner.controller()?;
-            let flops = controller
-                .decode(&mut jobs.iter_mut().flat_map(|job| &mut job.decode_state).collect::<Vec<_>>(), draft_tokens)?;
+            let flops = controller.decode(&mut decode_states(jobs), draft_tokens)?;
             jobs.iter_mut().for_each(|job| job.after_controller_pass(controller));
             Ok(flops)
         })
@@ -189,9 +206,7 @@ impl Scheduler {
 
     fn encode(&mut self) -> Result<()> {
         self.pass(Phase::Encode, usize::MAX, |runner, jobs| {
-            let flops = runner
-                .flow_runner()?
-                .encode(&mut jobs.iter_mut().flat_map(|job| &mut job.flow_state).collect::<Vec<_>>())?;
+            let flops = runner.flow_runner()?.encode(&mut flow_states(jobs))?;
             jobs.iter_mut().for_each(|job| job.phase = Phase::Step);
             Ok(flops)
         })
@@ -199,13 +214,11 @@ impl Scheduler {
 
     /// Only the oldest jobs that fill one pass take a step. Taking turns with the rest would make all of them late.
     fn draw(&mut self) -> Result<()> {
-        let stepping = self.running.iter().filter(|job| job.phase == Phase::Step);
-        let drawings: Vec<_> = stepping.filter_map(|job| job.flow_state.as_ref()?.drawing()).collect();
+        let stepping = self.running.iter_mut().filter(|job| job.phase == Phase::Step);
+        let drawings: Vec<_> = stepping.filter_map(|job| job.flow_state()?.drawing()).collect();
         let count = self.runner.flow_runner.as_ref().map_or(0, |flow_runner| flow_runner.sampler.sharing(&drawings));
         self.pass(Phase::Step, count, |runner, jobs| {
-            let flops = runner
-                .flow_runner()?
-                .step(&mut jobs.iter_mut().flat_map(|job| &mut job.flow_state).collect::<Vec<_>>())?;
+            let flops = runner.flow_runner()?.step(&mut flow_states(jobs))?;
             jobs[..flops.len()].iter_mut().for_each(|job| job.after_step());
             Ok(flops)
         })
@@ -213,11 +226,7 @@ impl Scheduler {
 
     fn view(&mut self) -> Result<()> {
         self.pass(Phase::View, usize::MAX, |runner, jobs| {
-            let (drawn, flops) = runner
-                .flow_runner()?
-                .read(&jobs.iter().flat_map(|job| &job.flow_state).collect::<Vec<_>>())?
-                .into_iter()
-                .unzip();
+            let (drawn, flops) = runner.flow_runner()?.read(&flow_states(jobs))?.into_iter().unzip();
             Job::after_view(jobs, drawn, &runner.preprocessor);
             Ok(flops)
         })
@@ -288,13 +297,21 @@ impl Scheduler {
     /// be another job's.
     fn fail_or_preempt(&mut self, id: RequestId, error: Error) {
         let Some(index) = self.running.iter().position(|job| job.request.id == id) else { return };
-        if self.started == 1 || self.running.iter().all(|job| job.flow_state.is_none()) {
+        if self.started == 1 || self.running.iter_mut().all(|job| job.flow_state().is_none()) {
             return self.running[index].fail(error.context("the device cannot run this, even by itself"));
         }
         self.gather_events();
         self.events.push((id, Event::Preempted));
         self.waiting.push_front(self.running.remove(index).preempt());
     }
+}
+
+fn decode_states<'a>(jobs: &'a mut [&mut Job]) -> Vec<&'a mut DecodeState> {
+    jobs.iter_mut().filter_map(|job| job.decode_state()).collect()
+}
+
+fn flow_states<'a>(jobs: &'a mut [&mut Job]) -> Vec<&'a mut FlowState> {
+    jobs.iter_mut().filter_map(|job| job.flow_state()).collect()
 }
 
 /// Where the chunks end of as many prompts as share `budget` tokens.

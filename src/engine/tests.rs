@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use image::{Rgb, RgbImage};
 
 use super::*;
+use crate::backend::Device;
 use crate::backend::faulty::Faults;
 use crate::solver::{Overrides, Problem};
 use crate::tasks::{Level, Task};
@@ -36,8 +37,7 @@ pub(super) fn reply(side: u32) -> Work {
 
 fn edit(model: &Model, side: u32) -> Work {
     let settings = FlowSettings { steps: 2, resize: false, ..model.manifest.settings().flow };
-    let pictures = vec![picture(side)];
-    Work::Edit(EditRequest { pictures, prompt: "red".into(), width: None, height: None, settings, noise: None })
+    Work::Edit(EditRequest::new(vec![picture(side)], "red", settings))
 }
 
 /// Each job's events and result in words, and how often one was preempted.

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::summary::{Attempt, LeftOut, Tally};
-use super::{FailedLevels, Progress, Runner, Summary, item_seed};
+use super::{FailedLevels, Progress, Run, Summary, item_seed};
+use crate::engine::Service;
 use crate::engine::{EpisodeOutput, EpisodeRequest, Manifest, Platform};
 use crate::picture;
 use crate::solver::{Overrides, Problem, Report, View};
@@ -81,7 +82,7 @@ impl Levels {
         self.count
     }
 
-    pub fn evaluate(self, runner: &Runner, overrides: &Overrides, progress: &dyn Progress) -> Result<Summary> {
+    pub fn evaluate(self, service: &Service, overrides: &Overrides, progress: &dyn Progress) -> Result<Summary> {
         ensure!(!overrides.question, "only a plan can be judged, and not the answer to a question");
         let (mut tally, mut warnings, mut kept) = (Tally::default(), BTreeSet::new(), Ok(()));
         let judge = |(number, case, problem): (usize, Case, Option<Problem>), outcome: Result<EpisodeOutput>| {
@@ -93,10 +94,10 @@ impl Levels {
             }
             (case.name, outcome.and_then(|_| attempt.context("the level was not posed")))
         };
-        let mut run = runner.begin(judge, |(name, attempt)| tally.add(name, attempt));
+        let mut run = Run::new(service, judge, |(name, attempt)| tally.add(name, attempt));
         for (number, case) in self.levels.enumerate() {
             let case = case?;
-            let mut problem = match case.pose(self.prompt.as_deref(), &runner.model().manifest, overrides)? {
+            let mut problem = match case.pose(self.prompt.as_deref(), &service.model().manifest, overrides)? {
                 Ok(problem) => problem,
                 Err(error) => {
                     run.submit((number, case, None), Err(error))?;

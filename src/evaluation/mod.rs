@@ -5,7 +5,7 @@ mod costs;
 mod failed;
 mod levels;
 mod proportion;
-mod runner;
+mod run;
 mod summary;
 #[cfg(feature = "plots")]
 pub mod sweep;
@@ -16,7 +16,7 @@ pub use costs::{Costs, HopKvBytes, Pace};
 pub use failed::FailedLevels;
 pub use levels::Levels;
 pub use proportion::Proportion;
-pub use runner::{Run, Runner};
+pub use run::Run;
 pub use summary::{Failure, LeftOut, Summary};
 
 /// Hears how an evaluation is going. `()` is one that does not listen.

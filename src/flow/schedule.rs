@@ -9,10 +9,11 @@ pub const MAX_STEPS: usize = 1000;
 /// The dense schedule keeps every coefficient, so any block gives the same picture. This one needs no padding.
 const DENSE_BLOCK: usize = 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Schedule {
     /// Stays long in the lowest band
+    #[default]
     Cosine,
     /// Opens the bands at an even pace
     Linear,

@@ -4,10 +4,10 @@ use anyhow::Result;
 use bytemuck::cast_slice;
 use rayon::prelude::*;
 
-use super::arena::{Arena, Lease};
 use super::{NoiseBand, Spectral};
 use crate::backend::ops::{BlockDct, Direction, Op, PictureJob, Spectra, Spectrum};
 use crate::backend::{DType, Device, Tensor};
+use crate::models::arena::{Arena, Lease};
 use crate::models::graph::{Passes, capacity, columns};
 use crate::models::latent::Latent;
 

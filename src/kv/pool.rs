@@ -4,14 +4,11 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
-use super::Sequence;
 use crate::backend::ops::PAGE_TOKENS;
 
 /// A page's tokens, and the serial of the page before them. No serial is used twice, so equal names mean equal
 /// prefixes.
 pub(super) type Name = (u64, [u32; PAGE_TOKENS]);
-/// Stands before the first page.
-pub(super) const ROOT: u64 = 0;
 
 #[derive(Default)]
 struct Page {
@@ -112,9 +109,5 @@ impl PagePool {
 
     pub fn pages_in_use(&self) -> usize {
         self.capacity() - self.0.borrow().available()
-    }
-
-    pub fn sequence(&self) -> Sequence {
-        Sequence::new(self.clone())
     }
 }

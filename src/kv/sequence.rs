@@ -1,7 +1,6 @@
 //! One run of cached tokens.
 
 use super::PagePool;
-use super::pool::ROOT;
 use crate::backend::ops::PAGE_TOKENS;
 
 /// What a cached token stands for. Equal prefixes of keys have equal cache rows.
@@ -27,15 +26,24 @@ fn text_pages(keys: &[Key]) -> impl Iterator<Item = [u32; PAGE_TOKENS]> {
 /// Cached tokens, their block table, and pages reserved for more. Dropping it frees them.
 pub struct Sequence {
     pool: PagePool,
+    /// The serial that stands before its first page. No page has one as high.
+    root: u64,
     keys: Vec<Key>,
     pages: Vec<i32>,
 }
 
-impl Sequence {
-    pub(super) fn new(pool: PagePool) -> Self {
-        Self { pool, keys: Vec::new(), pages: Vec::new() }
+impl PagePool {
+    pub fn sequence(&self) -> Sequence {
+        self.salted_sequence(0)
     }
 
+    /// Sequences share pages only if their salts are equal.
+    pub fn salted_sequence(&self, salt: usize) -> Sequence {
+        Sequence { pool: self.clone(), root: u64::MAX - salt as u64, keys: Vec::new(), pages: Vec::new() }
+    }
+}
+
+impl Sequence {
     pub fn keys(&self) -> &[Key] {
         &self.keys
     }
@@ -89,7 +97,7 @@ impl Sequence {
     pub fn reuse_for(&mut self, prompt: &[Key]) {
         let prompt = &prompt[..prompt.len().saturating_sub(1)];
         self.truncate(self.keys.iter().zip(prompt).take_while(|(cached, wanted)| cached == wanted).count());
-        let mut serial = ROOT;
+        let mut serial = self.root;
         let find = |tokens| {
             let (page, own) = self.pool.0.borrow().find(&(serial, tokens))?;
             serial = own;
@@ -106,7 +114,7 @@ impl Sequence {
     /// Lets other sequences find the leading pages of text, whose rows have been computed.
     pub fn publish(&self) {
         let mut pool = self.pool.0.borrow_mut();
-        text_pages(&self.keys).zip(&self.pages).fold(ROOT, |before, (tokens, &page)| {
+        text_pages(&self.keys).zip(&self.pages).fold(self.root, |before, (tokens, &page)| {
             pool.find(&(before, tokens)).map_or_else(|| pool.christen(page, (before, tokens)), |(_, serial)| serial)
         });
     }

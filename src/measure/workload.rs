@@ -108,14 +108,7 @@ impl Workload {
                     ..EpisodeRequest::new(picture, query, settings)
                 })
             }
-            Target::Flow | Target::Edit | Target::Vae => Work::Edit(EditRequest {
-                pictures: vec![picture],
-                prompt: condition,
-                width: None,
-                height: None,
-                settings: flow,
-                noise: None,
-            }),
+            Target::Flow | Target::Edit | Target::Vae => Work::Edit(EditRequest::new(vec![picture], condition, flow)),
             Target::Prefill | Target::Decode | Target::Load => {
                 let shrunk = manifest
                     .view_area
@@ -127,10 +120,7 @@ impl Workload {
                     Sampling { temperature: 0.0, ..Sampling::default() },
                     1,
                 );
-                Work::Generate(GenerateRequest {
-                    choices: if target == Target::Decode { vec![thought] } else { Vec::new() },
-                    ..turn
-                })
+                Work::Generate(GenerateRequest { forced_text: (target == Target::Decode).then_some(thought), ..turn })
             }
         })
     }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fancy_regex::Regex;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::patches::PROCESSOR_FILE;
@@ -14,6 +15,23 @@ use crate::weights::Folder;
 
 const JINJA_FILE: &str = "chat_template.jinja";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+
+/// Marks the end of a message that is to be continued. Its space shows whether the template trims.
+const CONTINUATION: &str = "\u{e001} ";
+
+/// The arguments of transformers' `apply_chat_template`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, clap::Args)]
+pub struct TemplateOptions {
+    /// Whether the prompt ends by opening the assistant's turn [default: true, unless the last message is continued]
+    #[arg(long, value_name = "BOOL")]
+    pub add_generation_prompt: Option<bool>,
+    /// Go on writing the last message, in place of replying to it
+    #[arg(long)]
+    pub continue_final_message: bool,
+    /// More variables for the chat template, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+}
 
 /// One part of a message.
 #[derive(Clone, Copy)]
@@ -60,6 +78,18 @@ impl ChatTemplate {
 
     /// The ids of a conversation and the opening of the reply. A picture is still a single token.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[(Role, Vec<Part>)]) -> Result<Vec<u32>> {
+        self.encode_with(tokenizer, messages, &TemplateOptions::default())
+    }
+
+    pub fn encode_with(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[(Role, Vec<Part>)],
+        options: &TemplateOptions,
+    ) -> Result<Vec<u32>> {
+        let continues = options.continue_final_message;
+        let opens_reply = options.add_generation_prompt.unwrap_or(!continues);
+        ensure!(!(continues && opens_reply), "`continue_final_message` needs `add_generation_prompt` to be false");
         let typed = |part: &Part| match part {
             Part::Text(text) => json!({"type": "text", "text": tokenizer.escape(text)}),
             Part::Picture => json!({"type": "image"}),
@@ -71,12 +101,46 @@ impl ChatTemplate {
                 plain.map_or_else(|| parts.iter().map(typed).collect(), |text| tokenizer.escape(&text).into());
             json!({"role": role, "content": content})
         };
-        let messages: Value = messages.iter().map(describe).collect();
-        let mut variables =
-            json!({"messages": messages, "add_generation_prompt": true, "tools": null, "documents": null});
+        let mut messages: Vec<Value> = messages.iter().map(describe).collect();
+        if continues {
+            last_text(&mut messages).context("the last message has no text to continue")?.push_str(CONTINUATION);
+        }
+        let mut variables = json!({"messages": messages, "add_generation_prompt": opens_reply});
         self.special_tokens.iter().for_each(|(name, token)| variables[name] = token.as_str().into());
+        for (name, value) in options.chat_template_kwargs.iter().flatten() {
+            ensure!(variables.get(name).is_none(), "`chat_template_kwargs` cannot set {name:?}");
+            variables[name] = escaped(tokenizer, value);
+        }
+        // Templates expect these two to be defined, if only as none.
+        ["tools", "documents"].into_iter().for_each(|name| _ = &mut variables[name]);
         let rendered = self.environment.get_template("chat")?.render(minijinja::Value::from(Serde(variables)));
-        tokenizer.encode(&rendered.context("the chat template failed")?)
+        let rendered = rendered.context("the chat template failed")?;
+        if !continues {
+            return tokenizer.encode(&rendered);
+        }
+        let end = rendered.rfind(CONTINUATION.trim_end()).context("the chat template leaves out the last message")?;
+        let (start, rest) = rendered.split_at(end);
+        tokenizer.encode(if rest.starts_with(CONTINUATION) { start } else { start.trim_end() })
+    }
+}
+
+fn last_text(messages: &mut [Value]) -> Option<&mut String> {
+    let text = match &mut messages.last_mut()?["content"] {
+        Value::Array(parts) => parts.iter_mut().rev().find_map(|part| part.get_mut("text"))?,
+        text => text,
+    };
+    if let Value::String(text) = text { Some(text) } else { None }
+}
+
+/// A user's variable gives no special token either.
+fn escaped(tokenizer: &Tokenizer, value: &Value) -> Value {
+    match value {
+        Value::String(text) => tokenizer.escape(text).into(),
+        Value::Array(values) => values.iter().map(|value| escaped(tokenizer, value)).collect(),
+        Value::Object(fields) => {
+            fields.iter().map(|(name, value)| (tokenizer.escape(name), escaped(tokenizer, value))).collect()
+        }
+        plain => plain.clone(),
     }
 }
 

@@ -122,6 +122,25 @@ struct Network {
 }
 
 impl Network {
+    /// There is a cache for each layer.
+    fn load(root: &Loader, config: &LanguageConfig, purpose: Purpose, caches: Vec<Tensor>) -> Result<Self> {
+        let (width, heads) = (config.hidden_size, config.heads());
+        let model = root.find(&["model.language_model", "model", "language_model"], "embed_tokens.weight");
+        let layer = |(index, cache)| Layer::load(&model.at("layers").at(index).quantisable(), config, cache);
+        let pairs = rope_rates(heads.size, config.rope_theta()).enumerate();
+        Ok(Self {
+            heads,
+            layers: caches.into_iter().enumerate().map(layer).collect::<Result<_>>()?,
+            embedding: model.embedding("embed_tokens", config.vocab_size, width)?,
+            rope: Rope::new(root.device, pairs.map(|(pair, rate)| (rate, config.rope_axis(pair))))?,
+            norm: LearnedNorm::load(&model.at("norm"), NormKind::Rms, width, config.rms_norm_eps)?,
+            // It stays bf16: in FP8 it would cost more accuracy than all the layers together.
+            head: (purpose == Purpose::Generate)
+                .then(|| root.linear("lm_head", config.vocab_size, width, Bias::Without))
+                .transpose()?,
+        })
+    }
+
     /// `features` has a picture token's embedding, then what DeepStack adds after each of the first layers.
     fn record(&self, graph: &mut Graph, shape: &Shape, features: Option<&Tensor>) -> Result<Output> {
         let (heads, width) = (self.heads, self.embedding.cols());
@@ -209,29 +228,23 @@ pub struct Decoder {
 impl Decoder {
     /// `root` is the top of the checkpoint. The cache gets room for `pages`.
     pub fn load(root: &Loader, config: &LanguageConfig, purpose: Purpose, pages: usize) -> Result<Self> {
-        let (device, width, heads) = (root.device, config.hidden_size, config.heads());
-        let model = root.find(&["model.language_model", "model", "language_model"], "embed_tokens.weight");
-        let mut layers: Vec<Layer> = Vec::new();
-        for index in 0..config.num_hidden_layers {
-            let cache = match layers.last() {
-                Some(previous) if purpose == Purpose::Encode => previous.cache.clone(),
-                _ => device.zeros(device.activation_type(), pages * PAGE_TOKENS, heads.kv_width())?,
-            };
-            layers.push(Layer::load(&model.at("layers").at(index).quantisable(), config, cache)?);
+        let (device, mut caches) = (root.device, Vec::<Tensor>::new());
+        for _ in 0..config.num_hidden_layers {
+            caches.push(match caches.last() {
+                Some(previous) if purpose == Purpose::Encode => previous.clone(),
+                _ => device.zeros(device.activation_type(), pages * PAGE_TOKENS, config.heads().kv_width())?,
+            });
         }
-        let pairs = rope_rates(heads.size, config.rope_theta()).enumerate();
-        let network = Network {
-            heads,
-            embedding: model.embedding("embed_tokens", config.vocab_size, width)?,
-            rope: Rope::new(device, pairs.map(|(pair, rate)| (rate, config.rope_axis(pair))))?,
-            layers,
-            norm: LearnedNorm::load(&model.at("norm"), NormKind::Rms, width, config.rms_norm_eps)?,
-            // It stays bf16: in FP8 it would cost more accuracy than all the layers together.
-            head: (purpose == Purpose::Generate)
-                .then(|| root.linear("lm_head", config.vocab_size, width, Bias::Without))
-                .transpose()?,
-        };
+        let network = Network::load(root, config, purpose, caches)?;
         Ok(Self { network, pool: PagePool::new(pages), passes: Passes::new(device) })
+    }
+
+    /// Takes other weights, and keeps the cache.
+    pub fn reload(&mut self, root: &Loader, config: &LanguageConfig) -> Result<()> {
+        let caches = self.network.layers.iter().map(|layer| layer.cache.clone()).collect();
+        self.network = Network::load(root, config, Purpose::Generate, caches)?;
+        self.passes.release();
+        Ok(())
     }
 
     pub fn pool(&self) -> &PagePool {

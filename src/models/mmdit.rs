@@ -4,6 +4,9 @@
 //! sequence.
 //! So each linear is one launch of two GEMMs, and a sequence is two spans.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
@@ -14,23 +17,29 @@ use super::modulation::{Modulation, Stream};
 use crate::backend::fp8::SCALE_BLOCK;
 use crate::backend::ops::*;
 use crate::backend::{DType, Device, Quantization, Tensor};
-use crate::weights::{Bias, Checkpoint, Folder, Loader, Lora, VERSION_MARKER};
+use crate::weights::{Bias, Checkpoint, Folder, Loader, Lora, Resident, VERSION_MARKER};
 
 const EPSILON: f32 = 1e-6;
 const ROPE_THETA: f64 = 1e4;
 
 /// One guidance branch of one episode.
+#[derive(Clone)]
 pub struct Branch {
     /// The rows and columns of tokens of the picture being drawn, then of each reference picture.
     pub grids: Vec<[usize; 2]>,
     /// Its rows of the text features.
-    pub text: std::ops::Range<usize>,
+    pub text: Range<usize>,
     pub sigma: f32,
 }
 
 impl Branch {
     pub fn image_tokens(&self) -> usize {
         self.grids.iter().map(|[rows, cols]| rows * cols).sum()
+    }
+
+    /// Those of the picture being drawn, which come first.
+    pub fn drawn_tokens(&self) -> usize {
+        self.grids[0][0] * self.grids[0][1]
     }
 }
 
@@ -40,7 +49,7 @@ pub struct TokenEntry {
     position: [i32; 3],
     modulation: i32,
     stream: i32,
-    /// For a text token, its row of the text features.
+    /// For a text token, its row of the text features. For a drawn token's second entry, its row of `x`.
     source: i32,
 }
 
@@ -48,27 +57,34 @@ pub struct TokenEntry {
 pub struct Shape {
     pub image_rows: usize,
     pub text_rows: usize,
+    /// If it is not zero, only the tokens being drawn go on after the last attention, end to end in this many rows.
+    pub drawn_rows: usize,
     pub sequences: usize,
     longest: usize,
     modulation_address: u64,
 }
 
+impl Shape {
+    /// Those of `x`.
+    pub fn rows(&self) -> usize {
+        self.image_rows + self.text_rows
+    }
+}
+
 /// The tables of a pass, at full capacity. Each sequence is its image span, then its text span.
 pub struct Layout {
     pub shape: Shape,
+    /// An entry for each row of `x`, then one for each of the drawn rows.
     pub rows: Vec<TokenEntry>,
     pub sequences: Vec<JointSequence>,
 }
 
-/// The tensors that a pass reads.
-pub struct Inputs<'a> {
-    /// `[image rows, in_channels]`.
-    pub tokens: &'a Tensor,
-    /// The text encoder's output, which [`Branch::text`] indexes.
-    pub text: &'a Tensor,
+/// The hidden states of a pass, and the tables that describe them.
+pub struct Hidden {
+    pub x: Tensor,
     /// [`Layout::rows`] and [`Layout::sequences`].
-    pub rows: &'a Tensor,
-    pub sequences: &'a Tensor,
+    pub rows: Tensor,
+    pub sequences: Tensor,
 }
 
 /// One stream's half of a block.
@@ -92,8 +108,8 @@ fn quantises_attention(device: &Device, size: usize) -> Result<bool> {
     let suits = if device.kind() == "cuda" { size == on_gpu } else { size.is_multiple_of(on_cpu) };
     ensure!(
         suits || !wanted,
-        "--quantization fp8-attention needs heads of {on_gpu}, or on the CPU of a multiple of {on_cpu}, and this flow \
-         model's are of {size}; use --quantization fp8"
+        "the quantization fp8-attention needs heads of {on_gpu}, or on the CPU of a multiple of {on_cpu}, and this flow \
+         model's are of {size}; use fp8"
     );
     Ok(wanted)
 }
@@ -130,7 +146,7 @@ impl Block {
 
 /// Records ops over the rows of both streams, or of the image stream alone.
 struct Streams {
-    rows: Vec<std::ops::Range<usize>>,
+    rows: Vec<Range<usize>>,
     modulation_rows: Tensor,
 }
 
@@ -191,13 +207,28 @@ pub struct Mmdit {
     blocks: Vec<Block>,
     out: Weight,
     modulation: Modulation,
+    resident: Rc<Resident>,
 }
 
 impl Mmdit {
-    pub fn load(device: &Device, mut config: MmditConfig, weights: &Folder, loras: &[Lora]) -> Result<Self> {
-        let checkpoint = Checkpoint::open_with(weights, loras)?;
+    pub fn load(device: &Device, config: MmditConfig, weights: &Folder, loras: &[Lora]) -> Result<Self> {
+        Self::load_beside(device, config, Checkpoint::open_with(weights, loras)?, Rc::default())
+    }
+
+    /// Takes the weights of its own checkpoint under another adapter. If it fails, they are a mixture.
+    pub fn swap_weights(&mut self, device: &Device, checkpoint: &Checkpoint) -> Result<()> {
+        *self = Self::load_beside(device, self.config.clone(), checkpoint.clone(), self.resident.clone())?;
+        Ok(())
+    }
+
+    fn load_beside(
+        device: &Device,
+        mut config: MmditConfig,
+        checkpoint: Checkpoint,
+        resident: Rc<Resident>,
+    ) -> Result<Self> {
         config.zero_cond_t |= checkpoint.contains(VERSION_MARKER);
-        let (loader, width) = (Loader::new(device, &checkpoint), config.width());
+        let (loader, width) = (Loader::new(device, &checkpoint).with_resident(&resident), config.width());
         let axes = (0..).zip(config.axes_dims_rope);
         let block = |index| Block::load(&loader.at("transformer_blocks").at(index).quantisable(), &config);
         Ok(Self {
@@ -212,41 +243,48 @@ impl Mmdit {
             out: loader.linear("proj_out", config.in_channels, width, Bias::With)?,
             modulation: Modulation::new(device, checkpoint, &config)?,
             config,
+            resident,
         })
     }
 
-    /// Records a pass, and returns its f32 output: a row for each row of `inputs.tokens`.
-    pub fn record(&self, graph: &mut Graph, shape: &Shape, inputs: &Inputs) -> Result<Tensor> {
-        let (heads, width) = (self.config.heads(), self.config.width());
-        let (image, text) = (0..shape.image_rows, shape.image_rows..shape.image_rows + shape.text_rows);
-        let mut streams = Streams { rows: vec![image.clone(), text.clone()], modulation_rows: inputs.rows.column(3) };
+    /// Records the start of a pass, from `[image rows, in_channels]` tokens and the text encoder's output.
+    pub fn embed(&self, graph: &mut Graph, shape: &Shape, [tokens, text]: [&Tensor; 2], hidden: &Hidden) -> Result<()> {
+        let text_rows = shape.image_rows..shape.rows();
         let features = graph.activations("features", shape.text_rows, self.text_in.inputs)?;
-        let normed_features = graph.activations("normed features", shape.text_rows, self.text_in.inputs)?;
-        let x = graph.activations("x", text.end, width)?;
-        let normed = graph.activations("normed", text.end, width)?;
-        let qkv = graph.activations("qkv", text.end, heads.width())?;
-        let output = graph.buffer("velocity", DType::F32, shape.image_rows, self.out.outputs)?;
+        let normed = graph.activations("normed features", shape.text_rows, self.text_in.inputs)?;
+        graph.gather(text, &hidden.rows.column(5).slice_rows(text_rows.clone()), &features);
+        self.text_norm.record(graph, &features, &normed);
+        graph.linear(&normed, &self.text_in, Activation::None, &hidden.x.slice_rows(text_rows));
+        graph.linear(tokens, &self.image_in, Activation::None, &hidden.x.slice_rows(0..shape.image_rows));
+        Ok(())
+    }
 
-        let rotations = self.rope.record(graph, inputs.rows.slice_cols(0..3))?;
-        graph.gather(inputs.text, &inputs.rows.column(5).slice_rows(text.clone()), &features);
-        self.text_norm.record(graph, &features, &normed_features);
-        graph.linear(&normed_features, &self.text_in, Activation::None, &x.slice_rows(text));
-        graph.linear(inputs.tokens, &self.image_in, Activation::None, &x.slice_rows(image.clone()));
-        for (layer, block) in self.blocks.iter().enumerate() {
+    /// Records some of the blocks. After the last one, `hidden` has only the rows that the head reads.
+    pub fn blocks(&self, graph: &mut Graph, shape: &Shape, layers: Range<usize>, hidden: &mut Hidden) -> Result<()> {
+        let (heads, width) = (self.config.heads(), self.config.width());
+        let rows = vec![0..shape.image_rows, shape.image_rows..shape.rows()];
+        let mut streams = Streams { rows, modulation_rows: hidden.rows.column(3) };
+        let normed = graph.activations("normed", shape.rows(), width)?;
+        let qkv = graph.activations("qkv", shape.rows(), heads.width())?;
+        let entries = hidden.rows.slice_rows(0..shape.rows());
+        let rotations = self.rope.record(graph, entries.slice_cols(0..3))?;
+        for (layer, block) in layers.clone().zip(&self.blocks[layers]) {
+            let (mut x, is_last) = (hidden.x.clone(), layer + 1 == self.blocks.len());
+            let drops_references = is_last && shape.drawn_rows > 0;
             let ([attention, mlp], halves) = (self.modulation.block(layer), block.halves.each_ref());
-            let weights = Lookup { table: block.head_norms.clone(), index: Some(inputs.rows.column(4)) };
+            let weights = Lookup { table: block.head_norms.clone(), index: Some(entries.column(4)) };
             let (norm, rotations) = (Some(HeadNorm { weights, epsilon: EPSILON }), rotations.clone());
-            let (sequences, longest) = (inputs.sequences.clone(), shape.longest);
+            let (sequences, longest) = (hidden.sequences.clone(), shape.longest);
             let input = graph.input_of(&halves[0].qkv, "normed", x.rows())?;
-            let hidden = graph.input_of(&halves[0].mlp.down, "hidden", x.rows())?;
+            let expanded = graph.input_of(&halves[0].mlp.down, "hidden", x.rows())?;
             let codes = match block.code_scales {
                 Some(scales) => {
                     Some(Fp8Qk { codes: graph.buffer("codes", DType::E4m3, x.rows(), heads.rotated_width())?, scales })
                 }
                 None => None,
             };
-            // Attention can write quantised rows only if a head is one block of scales.
-            let mixed = if heads.size == SCALE_BLOCK { &input } else { &normed };
+            // Attention can write quantised rows only if a head is one block of scales, and no gather reads them.
+            let mut mixed = if heads.size == SCALE_BLOCK && !drops_references { input.clone() } else { normed.clone() };
 
             streams.norm(graph, &x, &attention.scale, &attention.shift, &input);
             graph.push(streams.linear(&input, halves.map(|half| &half.qkv), Activation::None, None, &qkv));
@@ -268,10 +306,20 @@ impl Mmdit {
                 longest,
                 output: mixed.clone(),
             }));
-            let mixed = graph.convert_for(&halves[0].out, mixed)?;
-            if layer + 1 == self.blocks.len() {
-                streams.rows.pop(); // Nothing reads the text after the last attention.
+            if is_last {
+                // Nothing reads the text after the last attention, nor the references.
+                streams.rows.pop();
             }
+            if drops_references {
+                hidden.rows = hidden.rows.slice_rows(shape.rows()..shape.rows() + shape.drawn_rows);
+                for (name, tensor) in [("drawn x", &mut x), ("drawn mixed", &mut mixed)] {
+                    let drawn = graph.activations(name, shape.drawn_rows, width)?;
+                    graph.gather(&std::mem::replace(tensor, drawn.clone()), &hidden.rows.column(5), &drawn);
+                }
+                (streams.rows[0], streams.modulation_rows) = (0..shape.drawn_rows, hidden.rows.column(3));
+                hidden.x = x.clone();
+            }
+            let mixed = graph.convert_for(&halves[0].out, &mixed)?;
             graph.push(streams.linear(
                 &mixed,
                 halves.map(|half| &half.out),
@@ -280,18 +328,27 @@ impl Mmdit {
                 &x,
             ));
             streams.norm(graph, &x, &mlp.scale, &mlp.shift, &input);
-            graph.push(streams.linear(&input, halves.map(|half| &half.mlp.up), Activation::GeluTanh, None, &hidden));
+            graph.push(streams.linear(&input, halves.map(|half| &half.mlp.up), Activation::GeluTanh, None, &expanded));
             graph.push(streams.linear(
-                &hidden,
+                &expanded,
                 halves.map(|half| &half.mlp.down),
                 Activation::None,
                 Some(&mlp.gate),
                 &x,
             ));
         }
+        Ok(())
+    }
+
+    /// Records the end of a pass, and returns its f32 output: a row for each drawn row, or else for each image row.
+    pub fn head(&self, graph: &mut Graph, shape: &Shape, hidden: &Hidden) -> Result<Tensor> {
+        let rows = 0..if shape.drawn_rows > 0 { shape.drawn_rows } else { shape.image_rows };
+        let normed = graph.activations("normed", rows.len(), self.config.width())?;
+        let output = graph.buffer("velocity", DType::F32, rows.len(), self.out.outputs)?;
         let [scale, shift] = self.modulation.output();
-        streams.norm(graph, &x, &scale, &shift, &normed);
-        graph.linear(&normed.slice_rows(image), &self.out, Activation::None, &output);
+        Streams { rows: vec![rows], modulation_rows: hidden.rows.column(3) }
+            .norm(graph, &hidden.x, &scale, &shift, &normed);
+        graph.linear(&normed, &self.out, Activation::None, &output);
         Ok(output)
     }
 
@@ -301,10 +358,12 @@ impl Mmdit {
         self.modulation.prepare(&needed, upcoming)
     }
 
-    pub fn layout(&self, branches: &[Branch]) -> Result<Layout> {
+    pub fn layout(&self, branches: &[Branch], drops_references: bool) -> Result<Layout> {
+        let drops_references = drops_references && branches.iter().any(|branch| branch.grids.len() > 1);
         let shape = Shape {
             image_rows: capacity(branches.iter().map(Branch::image_tokens).sum()),
             text_rows: capacity(branches.iter().map(|branch| branch.text.len()).sum::<usize>().max(16)),
+            drawn_rows: if drops_references { capacity(branches.iter().map(Branch::drawn_tokens).sum()) } else { 0 },
             sequences: capacity(branches.len()),
             longest: capacity(
                 branches.iter().map(|branch| branch.image_tokens() + branch.text.len()).max().unwrap_or(0),
@@ -338,21 +397,29 @@ impl Mmdit {
         }
         rows.resize(shape.image_rows, TokenEntry::default());
         rows.extend(text_rows);
-        rows.resize(shape.image_rows + shape.text_rows, TokenEntry::default());
+        rows.resize(shape.rows(), TokenEntry::default());
+        for (branch, [image, _]) in branches.iter().zip(&sequences).filter(|_| drops_references) {
+            let first = rows[image.start as usize];
+            rows.extend((image.start..).take(branch.drawn_tokens()).map(|source| TokenEntry { source, ..first }));
+        }
+        rows.resize(shape.rows() + shape.drawn_rows, TokenEntry::default());
         sequences.resize(shape.sequences, JointSequence::default());
         Ok(Layout { shape, rows, sequences })
     }
 
-    pub fn flops(&self, branch: &Branch) -> f64 {
+    /// Of a pass with the first `layers` blocks.
+    pub fn flops(&self, branch: &Branch, layers: usize, drops_references: bool) -> f64 {
         let (image, text) = (branch.image_tokens(), branch.text.len());
+        let read = if drops_references { branch.drawn_tokens() } else { image };
         let attention = attention_flops((image + text).pow(2), self.config.width());
-        let after_attention = |half: &Half| flops(&half.out) + half.mlp.flops();
-        let block = |Block { halves: [half, _], .. }: &Block| {
-            (image + text) as f64 * (flops(&half.qkv) + after_attention(half)) + attention
+        let block = |(layer, Block { halves: [half, _], .. }): (usize, &Block)| {
+            let going_on = if layer + 1 == self.blocks.len() { read } else { image + text };
+            (image + text) as f64 * flops(&half.qkv)
+                + attention
+                + going_on as f64 * (flops(&half.out) + half.mlp.flops())
         };
-        let skipped = self.blocks.last().map_or(0.0, |block| after_attention(&block.halves[1]));
         let ends =
-            image as f64 * (flops(&self.image_in) + flops(&self.out)) + text as f64 * (flops(&self.text_in) - skipped);
-        self.blocks.iter().map(block).sum::<f64>() + ends
+            image as f64 * flops(&self.image_in) + text as f64 * flops(&self.text_in) + read as f64 * flops(&self.out);
+        self.blocks[..layers].iter().enumerate().map(block).sum::<f64>() + ends
     }
 }

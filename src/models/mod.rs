@@ -1,5 +1,6 @@
 //! The networks, each written once over the backend's ops.
 
+pub mod arena;
 pub mod chat_template;
 pub mod config;
 pub mod decoder;
@@ -12,5 +13,6 @@ mod modulation;
 pub mod patches;
 pub mod prompt;
 pub mod tokenizer;
+pub mod top_k;
 pub mod vae;
 pub mod vision;

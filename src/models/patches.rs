@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, cast_slice_mut};
 use half::bf16;
 use image::RgbImage;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::config::VisionConfig;
 use crate::backend::DType;
@@ -25,6 +25,26 @@ pub fn check_aspect_ratio((width, height): (u32, u32)) -> Result<()> {
     let thin = u64::from(width.max(height)) > u64::from(MAX_ASPECT_RATIO) * u64::from(width.min(height));
     ensure!(!thin && width > 0, "a {width} x {height} picture is thinner than the limit of {MAX_ASPECT_RATIO} to 1");
     Ok(())
+}
+
+/// Limits in place of those of the checkpoint's preprocessor.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, clap::Args)]
+pub struct PixelLimits {
+    /// Smaller pictures are enlarged to this many pixels [default: the checkpoint's]
+    #[arg(long)]
+    pub min_pixels: Option<u32>,
+    /// Larger pictures are shrunk to this many pixels [default: the checkpoint's]
+    #[arg(long)]
+    pub max_pixels: Option<u32>,
+}
+
+impl PixelLimits {
+    pub fn check(self) -> Result<()> {
+        let (min, max) = (self.min_pixels.unwrap_or(0), self.max_pixels.unwrap_or(u32::MAX));
+        ensure!(max >= min.max(1), "`max_pixels` must be at least 1, and at least `min_pixels`");
+        ensure!(u64::from(min) <= MAX_PIXELS, "`min_pixels` must be at most {MAX_PIXELS}");
+        Ok(())
+    }
 }
 
 /// Areas in pixels, in spite of the names.
@@ -95,17 +115,22 @@ impl Preprocessor {
     }
 
     /// The rows and columns of tokens that a picture of this size becomes.
-    pub fn grid(&self, (width, height): (u32, u32)) -> Result<[usize; 2]> {
+    pub fn grid(&self, size: (u32, u32)) -> Result<[usize; 2]> {
+        self.grid_within(size, PixelLimits::default())
+    }
+
+    /// Where a limit that is given crosses one of the checkpoint's, the given one holds.
+    pub fn grid_within(&self, (width, height): (u32, u32), limits: PixelLimits) -> Result<[usize; 2]> {
         check_aspect_ratio((width, height))?;
+        limits.check()?;
+        let [min_area, max_area] = [limits.min_pixels, limits.max_pixels].map(|pixels| pixels.map(f64::from));
+        let max_area = max_area.unwrap_or(self.max_area.max(min_area.unwrap_or(0.0)));
+        let min_area = min_area.unwrap_or(self.min_area.min(max_area));
         let (sides, unit) = ([height, width].map(f64::from), f64::from(self.token_side));
         let (area, nearest) = (sides[0] * sides[1], sides.map(|side| (side / unit).round_ties_even()));
         let grid = match nearest[0] * nearest[1] * unit * unit {
-            rounded if rounded > self.max_area => {
-                sides.map(|side| (side / (area / self.max_area).sqrt() / unit).floor())
-            }
-            rounded if rounded < self.min_area => {
-                sides.map(|side| (side * (self.min_area / area).sqrt() / unit).ceil())
-            }
+            rounded if rounded > max_area => sides.map(|side| (side / (area / max_area).sqrt() / unit).floor()),
+            rounded if rounded < min_area => sides.map(|side| (side * (min_area / area).sqrt() / unit).ceil()),
             _ => nearest,
         };
         Ok(grid.map(|tokens| tokens.max(1.0) as usize))

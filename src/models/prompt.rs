@@ -9,18 +9,33 @@ use image::RgbImage;
 
 use super::config::LanguageConfig;
 use super::decoder::Token;
-use super::patches::Preprocessor;
+use super::patches::{PixelLimits, Preprocessor};
 use super::tokenizer::Tokenizer;
+use crate::digest::Digest;
 use crate::kv::Key;
 
 /// A picture at the size that one model's vision tower takes. Clones keep the identity, by which the KV cache knows its
 /// tokens again.
 #[derive(Clone)]
 pub struct Picture {
-    identity: u64,
+    pub(super) identity: u64,
+    /// Whether the identity is a hash of the pixels, so that other requests can find its features.
+    pub(super) is_shared: bool,
     pub(super) pixels: Arc<RgbImage>,
     /// Rows and columns of tokens.
     pub(super) grid: [usize; 2],
+}
+
+impl Picture {
+    pub fn identity(&self) -> u64 {
+        self.identity
+    }
+
+    /// Hashing takes time, so this is for users' pictures, which may come again, and not for those that the flow drew.
+    pub fn shared_if(self, is_shared: bool) -> Self {
+        let identity = if is_shared { Digest::of_picture(&self.pixels).number() } else { self.identity };
+        Self { identity, is_shared, ..self }
+    }
 }
 
 pub(super) struct Placed {
@@ -80,8 +95,8 @@ impl Prompt {
 
 #[derive(Debug)]
 pub struct TooLong {
-    needed: usize,
-    limit: usize,
+    pub needed: usize,
+    pub limit: usize,
 }
 
 impl std::error::Error for TooLong {}
@@ -90,7 +105,7 @@ impl std::fmt::Display for TooLong {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
             formatter,
-            "the prompt is too long: it needs {} tokens, and the context holds {} (--max-model-len, or the model's own limit)",
+            "the prompt is too long: it needs {} tokens, and the context holds {} (`max_model_len`, or the model's own limit)",
             self.needed, self.limit
         )
     }
@@ -117,12 +132,23 @@ impl Prompter {
         self.preprocessor.is_some()
     }
 
+    fn preprocessor(&self) -> Result<&Preprocessor> {
+        self.preprocessor.as_ref().context("this model takes no pictures")
+    }
+
+    /// The rows and columns of tokens that a picture becomes.
+    pub fn grid(&self, picture: &RgbImage, limits: PixelLimits) -> Result<[usize; 2]> {
+        self.preprocessor()?.grid_within(picture.dimensions(), limits)
+    }
+
     pub fn picture(&self, pixels: impl Into<Arc<RgbImage>>) -> Result<Picture> {
+        self.picture_within(pixels.into(), PixelLimits::default())
+    }
+
+    pub fn picture_within(&self, pixels: Arc<RgbImage>, limits: PixelLimits) -> Result<Picture> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let (preprocessor, pixels) =
-            (self.preprocessor.as_ref().context("this model takes no pictures")?, pixels.into());
-        let grid = preprocessor.grid(pixels.dimensions())?;
-        Ok(Picture { identity: NEXT.fetch_add(1, Ordering::Relaxed), pixels: preprocessor.fit(pixels, grid), grid })
+        let (grid, identity) = (self.grid(&pixels, limits)?, NEXT.fetch_add(1, Ordering::Relaxed));
+        Ok(Picture { identity, is_shared: false, pixels: self.preprocessor()?.fit(pixels, grid), grid })
     }
 
     /// `ids` has one picture token for each of `pictures`.

@@ -83,21 +83,34 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    pub fn stream(&self) -> TextStream {
-        TextStream(self.inner.decode_stream(Vec::new(), DecodeOptions::default()))
+    /// The id of a text that is one token, special or not.
+    pub fn single_token(&self, text: &str) -> Result<Option<u32>> {
+        Ok(self.encode(text)?.into_iter().exactly_one().ok())
+    }
+
+    pub fn stream(&self, skip_special_tokens: bool) -> TextStream {
+        TextStream(self.inner.decode_stream(Vec::new(), decode_options(skip_special_tokens)))
     }
 
     /// One token's text, even a special one's.
     pub fn spell(&self, id: u32) -> Result<String> {
-        let mut options = DecodeOptions::default();
-        options.skip_special_tokens = false;
-        self.inner.decode(&[id], &options).map_err(cannot_decode)
+        self.decode_with(&[id], false)
     }
 
     /// Leaves out special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, &DecodeOptions::default()).map_err(cannot_decode)
+        self.decode_with(ids, true)
     }
+
+    pub fn decode_with(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
+        self.inner.decode(ids, &decode_options(skip_special_tokens)).map_err(cannot_decode)
+    }
+}
+
+fn decode_options(skip_special_tokens: bool) -> DecodeOptions {
+    let mut options = DecodeOptions::default();
+    options.skip_special_tokens = skip_special_tokens;
+    options
 }
 
 fn unescape(text: &str) -> Option<String> {

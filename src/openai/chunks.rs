@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::completion::{Answer, THOUGHT_SEPARATOR};
+use super::completion::{Answer, THOUGHT_SEPARATOR, reasoning_fields};
 use super::{ApiError, Completion};
 use crate::engine::{Ending, GeneratedToken, Output};
 use crate::solver::Report;
@@ -14,12 +14,13 @@ pub struct Chunks {
     completion: Completion,
     /// The bytes sent of the reply, or of the thought being written.
     sent: usize,
+    sent_of_reasoning: usize,
     owes_separator: bool,
 }
 
 impl Chunks {
     pub fn new(completion: Completion) -> Self {
-        Self { completion, sent: 0, owes_separator: false }
+        Self { completion, sent: 0, sent_of_reasoning: 0, owes_separator: false }
     }
 
     pub fn opening(&self) -> Value {
@@ -28,10 +29,14 @@ impl Chunks {
 
     pub fn token(&mut self, token: GeneratedToken) -> Option<Value> {
         let logprobs = self.completion.logprobs(std::slice::from_ref(&token));
-        let field = if self.completion.problem.is_some() { "reasoning_content" } else { "content" };
         let text = self.separated(&token.piece);
-        self.sent += token.piece.len();
-        (!text.is_empty() || !logprobs.is_null()).then(|| self.chunk(json!({field: text}), logprobs, None, None))
+        let (delta, sent) = match (&self.completion.problem, token.is_reasoning) {
+            (Some(_), _) => (json!({"reasoning_content": text}), &mut self.sent),
+            (None, true) => (reasoning_fields(&text), &mut self.sent_of_reasoning),
+            (None, false) => (json!({"content": text}), &mut self.sent),
+        };
+        *sent += token.piece.len();
+        (!text.is_empty() || !logprobs.is_null()).then(|| self.chunk(delta, logprobs, None, None))
     }
 
     /// Sends what the thought's tokens have not.
@@ -42,9 +47,11 @@ impl Chunks {
     }
 
     pub fn closing(&self, output: &Output) -> Result<Vec<Value>, ApiError> {
-        let Answer { content, ending, usage, report } = self.completion.answer(output)?;
-        let rest = content.get(self.sent..).filter(|rest| !rest.is_empty());
-        let mut chunks = Vec::from_iter(rest.map(|rest| self.chunk(json!({"content": rest}), Value::Null, None, None)));
+        let Answer { content, reasoning, ending, usage, report } = self.completion.answer(output)?;
+        let rest = |text: &str, sent: usize| text.get(sent..).filter(|rest| !rest.is_empty()).map(String::from);
+        let reasoning = reasoning.and_then(|text| rest(&text, self.sent_of_reasoning)).as_deref().map(reasoning_fields);
+        let deltas = reasoning.into_iter().chain(rest(&content, self.sent).map(|rest| json!({"content": rest})));
+        let mut chunks: Vec<_> = deltas.map(|delta| self.chunk(delta, Value::Null, None, None)).collect();
         chunks.push(self.chunk(json!({}), Value::Null, Some(ending), report.as_ref()));
         if self.completion.streams_usage {
             let mut last = self.completion.envelope(OBJECT, json!([]), None);

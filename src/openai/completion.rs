@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{ApiError, Deployment, unix_time};
+use super::{ApiError, unix_time};
 use crate::digest::random_seed;
 use crate::engine::{
     Ending, EpisodeOutput, FinishReason, GeneratedToken, Logprob, Output, Platform, StopFilter, Watch,
@@ -27,6 +27,8 @@ pub struct Completion {
 /// What a whole response and the end of a stream both tell.
 pub(super) struct Answer {
     pub content: String,
+    /// That of a Thinking model's reply.
+    pub reasoning: Option<String>,
     pub ending: Ending,
     pub usage: Value,
     pub report: Option<Report>,
@@ -34,7 +36,8 @@ pub(super) struct Answer {
 
 impl Completion {
     pub(super) fn new(
-        deployment: &Deployment,
+        model: &str,
+        platform: Platform,
         problem: Option<Problem>,
         stop: StopFilter,
         watch: Watch,
@@ -42,14 +45,14 @@ impl Completion {
     ) -> Self {
         let created = unix_time();
         let id = format!("chatcmpl-{:016x}", random_seed());
-        let (model, platform) = (deployment.name.clone(), deployment.platform);
-        Self { id, created, model, platform, problem, stop, watch, streams_usage }
+        Self { id, created, model: model.into(), platform, problem, stop, watch, streams_usage }
     }
 
     /// The body of the response. `tokens` are those of all of the work's [`Token`](crate::engine::Event::Token) events.
     pub fn respond(&self, output: &Output, tokens: &[GeneratedToken]) -> Result<Value, ApiError> {
-        let Answer { content, ending, usage, report } = self.answer(output)?;
-        let mut message = json!({"role": "assistant", "content": content});
+        let Answer { content, reasoning, ending, usage, report } = self.answer(output)?;
+        let mut message = reasoning.as_deref().map_or(json!({}), reasoning_fields);
+        (message["role"], message["content"]) = ("assistant".into(), content.into());
         if let Some(report) = &report {
             message["reasoning_content"] = report.thoughts.join(THOUGHT_SEPARATOR).into();
         }
@@ -86,7 +89,13 @@ impl Completion {
         match (output, &self.problem) {
             (Output::Generate(reply), _) => {
                 let usage = usage(reply.prompt_tokens, reply.token_ids.len(), 0);
-                Ok(Answer { content: reply.text.clone(), ending: reply.finish_reason, usage, report: None })
+                Ok(Answer {
+                    content: reply.text.clone(),
+                    reasoning: reply.reasoning.clone(),
+                    ending: reply.finish_reason,
+                    usage,
+                    report: None,
+                })
             }
             (Output::Episode(outcome), Some(problem)) => Ok(self.episode_answer(problem, outcome)),
             _ => Err(ApiError::new(500, "the output is not that of this request")),
@@ -95,8 +104,9 @@ impl Completion {
 
     fn episode_answer(&self, problem: &Problem, outcome: &EpisodeOutput) -> Answer {
         let report = Report::new(problem, outcome, self.platform);
-        // A level is judged by its plan, whatever else the model says.
-        let answer = report.answer.clone().filter(|_| problem.level.is_none() || report.plan.is_empty());
+        // A level is judged by its plan, whatever else the model says, unless a structured answer was asked for.
+        let is_wanted = problem.level.is_none() || report.plan.is_empty() || problem.is_constrained();
+        let answer = report.answer.clone().filter(|_| is_wanted);
         let content = self.stop.clone().finish(&answer.unwrap_or_else(|| report.plan.join(" ")));
         let was_cut = outcome.hops.last().is_some_and(|hop| hop.thought_tokens >= problem.settings.max_thought_tokens);
         let ending = match outcome.finish_reason {
@@ -104,8 +114,13 @@ impl Completion {
             _ => Ending::Length,
         };
         let (prompt_tokens, written) = episode_token_counts(outcome);
-        Answer { content, ending, usage: usage(prompt_tokens, written, written), report: Some(report) }
+        Answer { content, reasoning: None, ending, usage: usage(prompt_tokens, written, written), report: Some(report) }
     }
+}
+
+/// vLLM has had two names for the field, and clients know one or the other.
+pub(super) fn reasoning_fields(text: &str) -> Value {
+    json!({"reasoning": text, "reasoning_content": text})
 }
 
 /// The tokens of the prompt, and those that were written.

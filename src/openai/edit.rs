@@ -3,16 +3,18 @@
 use std::fmt::Display;
 use std::io::Cursor;
 
+use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::ImageFormat;
 use serde_json::{Map, Value, json};
 
+use super::deployment::MAX_STEPS;
 use super::messages::check_text_size;
 use super::pictures::PictureBudget;
 use super::unsupported::unsupported;
-use super::{ApiError, Deployment, MAX_STEPS, unix_time};
+use super::{ApiError, Deployment, unix_time};
 use crate::engine::{EditOutput, EditRequest};
-use crate::solver::{FlowOverrides, set_field};
+use crate::solver::{BadField, EditOverrides, EditReport, Fields, set_field};
 
 const MAX_SIDE: u32 = 4096;
 /// No setting's value is nearly as long.
@@ -26,17 +28,15 @@ pub struct EditForm {
     pub model: Option<String>,
     files: Vec<Vec<u8>>,
     prompt: Option<String>,
-    size: Option<(u32, u32)>,
     /// Its place in [`FORMATS`].
     format: usize,
-    /// Fields of [`FlowOverrides`].
+    /// Fields of [`EditOverrides`].
     settings: Map<String, Value>,
 }
 
 /// What is kept of an edit's request while its work runs.
 pub struct EditResponder {
     format: (&'static str, ImageFormat),
-    report: Value,
 }
 
 impl EditForm {
@@ -57,10 +57,13 @@ impl EditForm {
         match (name, text.as_str()) {
             ("model", _) => self.model = Some(text),
             ("prompt", _) => self.prompt = Some(text),
-            ("negative_prompt", _) => _ = self.settings.insert(name.into(), text.into()),
+            ("negative_prompt" | "lora", _) => _ = self.settings.insert(name.into(), text.into()),
             (_, "") | ("user" | "moderation", _) | ("size" | "quality" | "background", "auto") => {}
-            ("n", "1") | ("stream", "false" | "False") | ("partial_images", "0") | ("background", "opaque") => {}
-            ("size", _) => self.size = Some(parse_size(&text)?),
+            ("stream", "false" | "False") | ("partial_images", "0") | ("background", "opaque") => {}
+            ("size", _) => {
+                let (width, height) = parse_size(&text)?;
+                self.settings.extend([("width".into(), width.into()), ("height".into(), height.into())]);
+            }
             ("output_format", _) => {
                 let format = FORMATS.iter().position(|(known, _)| *known == text);
                 self.format = format.ok_or_else(|| must_be(name, "png, jpeg or webp"))?;
@@ -82,7 +85,7 @@ impl EditForm {
             return Err(must_be(name, format!("from 1 to {MAX_STEPS}")));
         }
         let invalid = |error| ApiError::invalid(name, format!("bad `{name}`: {error}"));
-        if !set_field(&mut FlowOverrides::default(), field, value.clone()).map_err(invalid)? {
+        if !set_field(&mut EditOverrides::default(), field, value.clone()).map_err(invalid)? {
             return Err(unsupported(name));
         }
         self.settings.insert(field.into(), value);
@@ -91,39 +94,39 @@ impl EditForm {
 
     /// Decodes the pictures, so it may take a while. `default_seed` serves a request that has none.
     pub fn prepare(self, deployment: &Deployment, default_seed: u64) -> Result<(EditRequest, EditResponder), ApiError> {
-        let (manifest, mut overrides) = (&deployment.model.manifest, deployment.overrides.flow.clone());
         let prompt = self.prompt.ok_or_else(|| must_be("prompt", "given"))?;
         if self.files.is_empty() {
             return Err(must_be("image", "given"));
         }
-        overrides.seed = default_seed;
-        for (name, value) in self.settings {
-            set_field(&mut overrides, &name, value)?;
-        }
-        let settings = overrides.apply(manifest.settings().flow)?;
+        let mut overrides = EditOverrides::from(deployment.overrides.flow.clone());
+        overrides.flow.seed = default_seed;
+        overrides = Fields::new(self.settings)?.overlay(overrides)?;
+        overrides.flow.lora = deployment.adapter(self.model.as_deref(), overrides.flow.lora)?;
+        EditRequest::check_seed_count(overrides.n.unwrap_or(1)).context(BadField("n".into()))?;
 
-        let mut budget = PictureBudget::default();
-        let pictures = self.files.iter().map(|file| budget.decode(file)).collect::<Result<_, _>>();
-        let pictures = pictures.map_err(|error| ApiError::invalid("image", error))?;
-        let report = json!({"settings": settings, "warnings": manifest.untrained_flow(&settings)});
-        let (width, height) = self.size.unzip();
-        let edit = EditRequest { pictures, prompt, width, height, settings, noise: None };
-        Ok((edit, EditResponder { format: FORMATS[self.format], report }))
+        let mut budget = PictureBudget::new(None);
+        let decode = || self.files.iter().map(|file| budget.decode(file).context(BadField("image".into()))).collect();
+        let request = overrides.request(&prompt, &deployment.model.manifest, self.files.len(), decode)?;
+        Ok((request, EditResponder { format: FORMATS[self.format] }))
     }
 }
 
 impl EditResponder {
-    /// The body of the response. It encodes the picture, so it may take a while.
-    pub fn respond(&self, edited: &EditOutput) -> Result<Value, ApiError> {
-        let ((name, format), mut file) = (self.format, Cursor::new(Vec::new()));
-        let written = edited.picture.write_to(&mut file, format);
-        written.map_err(|error| ApiError::new(500, format!("cannot encode the picture: {error}")))?;
+    /// The body of the response. It encodes the pictures, so it may take a while.
+    pub fn respond(&self, edited: &EditOutput, deployment: &Deployment) -> Result<Value, ApiError> {
+        let (name, format) = self.format;
+        let encode = |picture: &image::RgbImage| {
+            let mut file = Cursor::new(Vec::new());
+            let written = picture.write_to(&mut file, format);
+            written.map_err(|error| ApiError::new(500, format!("cannot encode the picture: {error}")))?;
+            Ok(json!({"b64_json": BASE64_STANDARD.encode(file.get_ref())}))
+        };
         Ok(json!({
             "created": unix_time(),
-            "data": [{"b64_json": BASE64_STANDARD.encode(file.get_ref())}],
+            "data": edited.pictures().map(encode).collect::<Result<Value, ApiError>>()?,
             "output_format": name,
             "size": format!("{}x{}", edited.picture.width(), edited.picture.height()),
-            "specflow": self.report,
+            "specflow": EditReport::new(None, edited, deployment.platform, &deployment.model.manifest),
         }))
     }
 }

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::messages::{Conversation, texts};
-use crate::engine::{Content, EpisodeRequest, Model, Pictures};
+use super::messages::texts;
+use crate::engine::{Content, Conversation, EpisodeRequest, Model, Pictures};
 use crate::models::tokenizer::Role;
 use crate::solver::{Overrides, Problem};
 use crate::tasks::Level;

@@ -4,8 +4,9 @@ use std::fmt::{self, Display};
 
 use serde_json::{Value, json};
 
-use crate::engine::NotFinite;
+use crate::engine::{EngineLost, NotFinite};
 use crate::models::prompt::TooLong;
+use crate::solver::BadField;
 
 #[derive(Clone, Debug)]
 pub struct ApiError {
@@ -42,11 +43,17 @@ impl ApiError {
     }
 }
 
-/// For an error that is the work's own, and not the engine's.
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
-        let status = if error.is::<NotFinite>() { 500 } else { 400 };
-        Self { code: error.is::<TooLong>().then_some("context_length_exceeded"), ..Self::new(status, error) }
+        let status = if error.is::<EngineLost>() {
+            503
+        } else if error.is::<NotFinite>() {
+            500
+        } else {
+            400
+        };
+        let param = error.downcast_ref().map(|BadField(name)| name.clone());
+        Self { param, code: error.is::<TooLong>().then_some("context_length_exceeded"), ..Self::new(status, error) }
     }
 }
 

@@ -1,22 +1,32 @@
 //! A request's messages, as the engine takes them.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::pictures::PictureBudget;
+use super::pictures::{PictureBudget, file_of};
 use super::unsupported::refuse_others;
-use crate::engine::Content;
-use crate::models::tokenizer::Role;
+use crate::engine::{Content, Conversation, Role};
 
 /// Far more than any context holds, so a longer text is refused without being tokenised.
 const MAX_TEXT_BYTES: usize = 2 << 20;
 const MAX_MESSAGES: usize = 4096;
 
-pub(super) type Conversation = Vec<(Role, Vec<Content>)>;
+/// The files that messages name as pictures.
+pub fn picture_files(messages: &Value) -> impl Iterator<Item = PathBuf> {
+    let parts = messages.as_array().into_iter().flatten().filter_map(|message| message["content"].as_array()).flatten();
+    parts.filter_map(|part| file_of(url_of(&part["image_url"])?))
+}
 
-pub(super) fn read_conversation(messages: &[Value]) -> Result<Conversation> {
+fn url_of(picture: &Value) -> Option<&str> {
+    picture["url"].as_str().or(picture.as_str())
+}
+
+/// A picture is a data URL, or a file under the folder of `pictures` if there is one.
+pub fn read_conversation(messages: &[Value], pictures: Option<&Path>) -> Result<Conversation> {
     ensure!((1..=MAX_MESSAGES).contains(&messages.len()), "a request takes from 1 to {MAX_MESSAGES} messages");
-    let mut budget = PictureBudget::default();
+    let mut budget = PictureBudget::new(pictures);
     let read = |(index, message): (usize, &Value)| {
         read_message(message, &mut budget).with_context(|| format!("cannot use messages[{index}]"))
     };
@@ -60,7 +70,7 @@ fn read_part(part: &Value, budget: &mut PictureBudget) -> Result<Content> {
         ("image_url", picture) => {
             // Every picture is seen in full detail.
             refuse_others(picture, if picture["detail"] == "low" { &["url"] } else { &["url", "detail"] })?;
-            let url = picture["url"].as_str().or(picture.as_str()).context("a picture part has no `image_url.url`")?;
+            let url = url_of(picture).context("a picture part has no `image_url.url`")?;
             budget.decode_url(url).map(Content::Picture)
         }
         _ => bail!("a part of type {kind:?} is not supported, only text and image_url"),

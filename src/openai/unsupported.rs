@@ -13,13 +13,12 @@ pub(super) fn refuse_unsupported(fields: &Map<String, Value>) -> Result<(), ApiE
             // These are hints for speed, or for tools, which are refused themselves.
             "prompt_cache_key" | "prompt_cache_retention" | "prediction" | "parallel_tool_calls" => true,
             "n" | "best_of" | "length_penalty" => value.as_f64() == Some(1.0),
-            "frequency_penalty" | "presence_penalty" | "min_tokens" | "priority" => value.as_f64() == Some(0.0),
+            "min_tokens" | "priority" => value.as_f64() == Some(0.0),
             "tools" => *value == json!([]) || !offers_tools("tool_choice"),
             "functions" => *value == json!([]) || !offers_tools("function_call"),
             "tool_choice" | "function_call" => value == "none" || value == "auto",
             "stop_token_ids" | "bad_words" => *value == json!([]),
-            "logit_bias" | "chat_template_kwargs" | "mm_processor_kwargs" => *value == json!({}),
-            "response_format" => value["type"] == "text",
+            "logit_bias" | "chat_template_kwargs" => *value == json!({}),
             "modalities" => *value == json!(["text"]),
             "add_generation_prompt" | "skip_special_tokens" | "spaces_between_special_tokens" => value == true,
             "store"

@@ -39,7 +39,8 @@ pub fn open_all(paths: &[PathBuf]) -> Result<Vec<RgbImage>> {
     paths.iter().map(open).collect()
 }
 
-fn with_bytes<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
+/// Gives `parse` the content of a file that starts like a picture.
+pub(crate) fn with_bytes<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let read = || {
         // Opening a pipe could block for good.
         let metadata = path.metadata()?;

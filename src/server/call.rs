@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::state::{Place, Shared};
-use crate::engine::{Event, GeneratedToken, Request, Submission};
+use crate::engine::{EpisodeRequest, Event, GenerateRequest, GeneratedToken, Request, Submission, Watch, Work};
 use crate::openai::ApiError;
 
 pub(super) struct Call<R> {
@@ -30,15 +30,15 @@ impl<R: Request> Call<R> {
     /// `prepare` keeps the place while it runs, even if the client leaves, because it cannot be stopped.
     pub async fn start<T: Send + 'static>(
         shared: Arc<Shared>,
-        place: Place,
-        prepare: impl FnOnce(&Shared) -> Result<(R, T), ApiError> + Send + 'static,
+        mut place: Place,
+        prepare: impl FnOnce(&Shared, &mut Place) -> Result<(R, T), ApiError> + Send + 'static,
     ) -> Result<(Self, T), ApiError> {
         off_async_threads(move || {
-            let ((request, kept), (sender, events)) = (prepare(&shared)?, unbounded_channel());
-            let submission = shared.service.submit(request.into_work(), move |event| {
-                if !matches!(event, Event::Started | Event::Preempted | Event::Step) {
-                    _ = sender.send(event);
-                }
+            let ((request, kept), (sender, events)) = (prepare(&shared, &mut place)?, unbounded_channel());
+            let mut time_token = shared.metrics.token_timer(place.taken);
+            let submission = shared.service.submit(with_tokens(request.into_work()), move |event| {
+                time_token(&event);
+                _ = sender.send(event);
             });
             Ok((Self { shared, events, place, has_finished: false, _submission: submission, kind: PhantomData }, kept))
         })
@@ -46,14 +46,16 @@ impl<R: Request> Call<R> {
     }
 
     pub async fn next(&mut self) -> Result<Progress<R::Output>, ApiError> {
-        let result = match self.events.recv().await {
-            Some(Event::Token(token)) => return Ok(Progress::Token(token)),
-            Some(Event::Thought(thought)) => return Ok(Progress::Thought(thought)),
-            Some(Event::Finished(result)) => result.map_err(ApiError::from),
-            Some(_) | None => Err(ApiError::new(500, "the engine lost the request")),
+        let result = loop {
+            match self.events.recv().await.ok_or_else(|| ApiError::new(500, "the engine lost the request"))? {
+                Event::Token(token) => return Ok(Progress::Token(token)),
+                Event::Thought(thought) => return Ok(Progress::Thought(thought)),
+                Event::Finished(result) => break result,
+                Event::Started | Event::Preempted | Event::Step => {}
+            }
         };
         self.has_finished = true;
-        let output = result.map_err(|error| self.shared.check_health().err().unwrap_or(error))?;
+        let output = result?;
         self.shared.metrics.count_output(&output, self.place.taken.elapsed());
         Ok(Progress::Finished(Box::new(R::downcast(output)?)))
     }
@@ -80,6 +82,16 @@ impl<R> Drop for Call<R> {
             self.shared.metrics.count_cancellation();
         }
     }
+}
+
+/// The metrics time every request's tokens, streamed or not.
+fn with_tokens(mut work: Work) -> Work {
+    if let Work::Episode(EpisodeRequest { watch, .. }) | Work::Generate(GenerateRequest { watch, .. }) = &mut work
+        && *watch == Watch::Nothing
+    {
+        *watch = Watch::Text;
+    }
+    work
 }
 
 async fn off_async_threads<T: Send + 'static>(

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::Bytes;
+use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, Request, State};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
@@ -12,19 +12,27 @@ use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
 use super::call::{Call, Progress};
-use super::routes::unreadable_body;
+use super::errors::{log, unreadable_body};
 use super::state::Shared;
 use crate::engine::Work;
 use crate::openai::{ApiError, ChatRequest, Chunks};
 
+pub(super) const ROUTE: &str = "/v1/chat/completions";
+/// A prompt of this much text takes about a megabyte while it waits.
+const SMALL_BODY_BYTES: u64 = 128 << 10;
+
 pub(super) async fn complete(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
+    let is_large = request.body().size_hint().upper().is_none_or(|bytes| bytes > SMALL_BODY_BYTES);
     let upload = async {
         Bytes::from_request(request, &()).await.map_err(|error| unreadable_body(error.status(), error.body_text()))
     };
-    let (place, body) = shared.admit(upload).await?;
-    let (call, (completion, streams)) = Call::start(shared, place, move |shared| {
+    let (place, body) = shared.admit(is_large, upload).await?;
+    let (call, (completion, streams)) = Call::start(shared, place, move |shared, place| {
         let request = ChatRequest::parse(&body)?;
-        shared.check_model(request.model.as_deref())?;
+        // An episode has a picture, even if its level came as text.
+        if request.has_pictures() || shared.deployment.model.draws {
+            shared.enlarge(place)?;
+        }
         let streams = request.streams();
         let (work, completion) = request.prepare(&shared.deployment, shared.next_seed())?;
         Ok((work, (completion, streams)))
@@ -58,7 +66,8 @@ async fn stream_events(relay: Relay) -> Result<Response, ApiError> {
     let opening = relay.chunks.opening();
     let (first, relay) = relay.advance().await?;
     let rest = stream::unfold(relay, |relay| async {
-        Some(relay?.advance().await.unwrap_or_else(|error| (vec![error.body()], None)))
+        let advanced = relay?.advance().await.inspect_err(|error| log(ROUTE, error));
+        Some(advanced.unwrap_or_else(|error| (vec![error.body()], None)))
     });
     let chunks = stream::iter([vec![opening], first]).chain(rest).flat_map(stream::iter);
     let lines = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));

@@ -8,16 +8,15 @@ use axum::extract::{FromRequest, Multipart, Request, State};
 use serde_json::Value;
 
 use super::call::Call;
-use super::routes::unreadable_body;
+use super::errors::unreadable_body;
 use super::state::Shared;
 use crate::openai::{ApiError, EditForm};
 
 pub(super) async fn edit(State(shared): State<Arc<Shared>>, request: Request) -> Result<Json<Value>, ApiError> {
-    let (place, form) = shared.admit(read_form(request)).await?;
-    shared.check_model(form.model.as_deref())?;
+    let (place, form) = shared.admit(true, read_form(request)).await?;
     let (call, responder) =
-        Call::start(shared, place, |shared| form.prepare(&shared.deployment, shared.next_seed())).await?;
-    call.finish(move |output, _| responder.respond(output)).await.map(Json)
+        Call::start(shared.clone(), place, |shared, _| form.prepare(&shared.deployment, shared.next_seed())).await?;
+    call.finish(move |output, _| responder.respond(output, &shared.deployment)).await.map(Json)
 }
 
 async fn read_form(request: Request) -> Result<EditForm, ApiError> {

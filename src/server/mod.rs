@@ -5,6 +5,7 @@ mod call;
 mod chat;
 mod connections;
 mod edits;
+mod errors;
 mod metrics;
 mod options;
 mod routes;
@@ -14,13 +15,13 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::oneshot;
 
 use crate::backend::DeviceId;
 use crate::engine::{Limits, Model, Service};
 use crate::openai::Deployment;
-use crate::solver::Overrides;
+use crate::solver::{Overrides, ReplyOverrides};
 use access::Access;
 pub use options::Options;
 use state::Shared;
@@ -54,19 +55,25 @@ impl Server {
     pub fn run(
         self,
         model: Model,
-        overrides: Overrides,
+        (overrides, reply): (Overrides, ReplyOverrides),
         (devices, limits): (Vec<DeviceId>, Limits),
         on_ready: impl FnOnce(SocketAddr) -> Result<()>,
     ) -> Result<()> {
         overrides.apply(model.manifest.settings())?;
-        let (service, options) = (Service::start(&devices, &model, limits)?, &self.options);
+        reply.check()?;
+        let options = &self.options;
         let name = options.served_model_name.clone().unwrap_or_else(|| default_name(&model));
+        ensure!(model.adapter_names().all(|adapter| adapter != name), "an adapter has the model's own name, {name:?}");
+        let service = Service::start(&devices, &model, limits)?;
         let deployment = Deployment {
-            max_tokens: options.max_tokens,
+            checks_name: options.served_model_name.is_some(),
+            reply,
             ..Deployment::new(&name, model, overrides, service.sampling(), service.platform())
         };
-        let places = devices.len() * limits.max_num_seqs + usize::from(options.max_queue);
-        let shared = Arc::new(Shared::new(service, deployment, options, places));
+        let shared = Arc::new(Shared::new(service, deployment, options));
+        let places = shared.capacity();
+        // The usual soft limit of 1024 files is below the connections of a full queue.
+        _ = rlimit::increase_nofile_limit(u64::MAX);
         let access = Access::new(options.api_key.as_deref(), self.is_local());
         let router = routes::router(shared.clone(), access, options);
         // Each blocking thread may hold a picture that is being decoded.

@@ -3,9 +3,7 @@
 use std::num::NonZeroU16;
 use std::time::Duration;
 
-use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
-
-use crate::openai::DEFAULT_MAX_TOKENS;
+use clap::builder::NonEmptyStringValueParser;
 
 /// For idle clients, health checks and refusals, beyond the connections of the requests that are admitted.
 const SPARE_CONNECTIONS: usize = 512;
@@ -26,12 +24,12 @@ pub struct Options {
     /// The model's name, which requests must then use [default: that of --model, and any name is served]
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
-    /// The most tokens in a reply or a thought; a request that asks for more gets this
-    #[arg(long, default_value_t = DEFAULT_MAX_TOKENS, value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
-    pub max_tokens: usize,
     /// The most requests that wait beyond those that run; more get a 429
-    #[arg(long, default_value_t = 128)]
+    #[arg(long, default_value_t = 2048)]
     pub max_queue: u16,
+    /// The most of those that have pictures, or a body above 128 KiB
+    #[arg(long, default_value_t = 128)]
+    pub max_picture_queue: u16,
     /// The largest request, in MiB; a larger one gets a 413
     #[arg(long, default_value = "32")]
     pub max_body_mib: NonZeroU16,

@@ -16,9 +16,10 @@ pub(super) struct Shared {
     pub deployment: Deployment,
     pub metrics: Metrics,
     pub started: u64,
-    checks_name: bool,
     places: Arc<Semaphore>,
     capacity: usize,
+    /// For the requests that may take much memory while they wait.
+    large_places: Arc<Semaphore>,
     /// An upload that has stalled must give its place back.
     upload_time: Duration,
     requests: AtomicU64,
@@ -28,17 +29,25 @@ pub(super) struct Shared {
 pub(super) struct Place {
     pub taken: Instant,
     _permit: OwnedSemaphorePermit,
+    large_permit: Option<OwnedSemaphorePermit>,
+}
+
+fn take_permit(places: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, ApiError> {
+    let full = |_| ApiError::new(429, "the queue is full: try again later").with_code("queue_full");
+    places.clone().try_acquire_owned().map_err(full)
 }
 
 impl Shared {
-    pub fn new(service: Service, deployment: Deployment, options: &Options, capacity: usize) -> Self {
+    pub fn new(service: Service, deployment: Deployment, options: &Options) -> Self {
+        let capacity = service.places() + usize::from(options.max_queue);
+        let large_places = Arc::new(Semaphore::new(service.places() + usize::from(options.max_picture_queue)));
         Self {
             requests: AtomicU64::new(0),
             service,
             deployment,
             metrics: Metrics::new(),
             started: unix_time(),
-            checks_name: options.served_model_name.is_some(),
+            large_places,
             places: Arc::new(Semaphore::new(capacity)),
             capacity,
             upload_time: options.client_timeout(),
@@ -46,22 +55,30 @@ impl Shared {
     }
 
     pub fn check_health(&self) -> Result<(), ApiError> {
-        self.service
-            .failure()
-            .map_or(Ok(()), |cause| Err(ApiError::new(503, format!("the engine has failed: {cause}"))))
+        self.service.failure().map_or(Ok(()), |lost| Err(anyhow::Error::new(lost).into()))
     }
 
-    pub fn check_model(&self, asked: Option<&str>) -> Result<(), ApiError> {
-        let served = &self.deployment.name;
-        let Some(asked) = asked.filter(|asked| self.checks_name && asked != served) else { return Ok(()) };
-        Err(ApiError::new(404, format!("there is no model {asked:?}, only {served:?}")).with_code("model_not_found"))
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// For a request that has pictures or a large body.
+    pub fn enlarge(&self, place: &mut Place) -> Result<(), ApiError> {
+        place.large_permit = Some(place.large_permit.take().map_or_else(|| take_permit(&self.large_places), Ok)?);
+        Ok(())
     }
 
     /// Takes a place, and only then reads the body.
-    pub async fn admit<T>(&self, upload: impl Future<Output = Result<T, ApiError>>) -> Result<(Place, T), ApiError> {
+    pub async fn admit<T>(
+        &self,
+        is_large: bool,
+        upload: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<(Place, T), ApiError> {
         self.check_health()?;
-        let full = |_| ApiError::new(429, "the queue is full: try again later").with_code("queue_full");
-        let place = Place { taken: Instant::now(), _permit: self.places.clone().try_acquire_owned().map_err(full)? };
+        let mut place = Place { taken: Instant::now(), _permit: take_permit(&self.places)?, large_permit: None };
+        if is_large {
+            self.enlarge(&mut place)?;
+        }
         let seconds = self.upload_time.as_secs();
         let late = |_| ApiError::new(408, format!("the body did not arrive within {seconds} seconds"));
         Ok((place, tokio::time::timeout(self.upload_time, upload).await.map_err(late)??))

@@ -23,12 +23,16 @@ fn hop_file(hop: usize) -> String {
     format!("hop-{hop:03}.png")
 }
 
-/// A file that [`write_artifacts`] could replace.
 pub fn first_artifact(folder: &Path) -> Option<PathBuf> {
+    artifacts(folder).min()
+}
+
+/// The files that [`write_artifacts`] could replace.
+pub fn artifacts(folder: &Path) -> impl Iterator<Item = PathBuf> {
     let is_hop = |name: &str| name.strip_prefix("hop-")?.strip_suffix(".png")?.parse::<usize>().ok();
-    let is_artifact = |name: &str| NAMED_FILES.contains(&name) || is_hop(name).is_some();
-    let files = folder.read_dir().ok()?.flatten();
-    files.filter(|file| file.file_name().to_str().is_some_and(is_artifact)).map(|file| file.path()).min()
+    let is_artifact = move |name: &str| NAMED_FILES.contains(&name) || is_hop(name).is_some();
+    let files = folder.read_dir().into_iter().flatten().flatten();
+    files.filter(move |file| file.file_name().to_str().is_some_and(is_artifact)).map(|file| file.path())
 }
 
 /// Makes the folder, and finds out before the long work whether it can be written to.
@@ -69,9 +73,9 @@ fn write_steps(folder: &Path, steps: &[StepRecording]) -> Result<()> {
     write_animation(folder.join(STEP_ANIMATION), &frames)
 }
 
-/// Writes each recorded hop's picture, a film strip, an animation and the float workspaces into an existing folder.
+/// Writes each recorded hop's picture, a film strip and an animation into an existing folder.
 /// Recorded steps get a strip and an animation of their own.
-pub fn write_artifacts(folder: &Path, outcome: &EpisodeOutput) -> Result<()> {
+pub fn write_pictures(folder: &Path, outcome: &EpisodeOutput) -> Result<()> {
     let write = || -> Result<()> {
         let frames = frames(outcome);
         for (hop, frame) in frames.iter().enumerate() {
@@ -86,7 +90,15 @@ pub fn write_artifacts(folder: &Path, outcome: &EpisodeOutput) -> Result<()> {
         if !outcome.steps.is_empty() {
             write_steps(folder, &outcome.steps)?;
         }
+        Ok(())
+    };
+    write().with_context(|| format!("cannot write to {}", folder.display()))
+}
 
+/// [`write_pictures`], and the float workspaces.
+pub fn write_artifacts(folder: &Path, outcome: &EpisodeOutput) -> Result<()> {
+    write_pictures(folder, outcome)?;
+    let write = || -> Result<()> {
         let planar: Vec<_> =
             recordings(outcome).map(|(_, recording)| (&recording.workspace, recording.workspace.planar())).collect();
         let tensors = planar.iter().enumerate().map(|(hop, (latent, values))| {

@@ -8,7 +8,7 @@ use image::imageops::{self, FilterType};
 
 use super::depiction::Depiction;
 use super::{Overrides, Provenance, View};
-use crate::engine::{EpisodeRequest, Manifest, Mode, Pictures, Settings};
+use crate::engine::{DecodingOverrides, EpisodeRequest, Manifest, Mode, Pictures, Settings};
 use crate::tasks::{self, Content, Ends, Grid, Level, NoLevel, Reading};
 
 /// A picture and a query for one model. If it is a level, the plan can be judged.
@@ -20,6 +20,7 @@ pub struct Problem {
     pub(super) depiction: Option<Depiction>,
     picture: RgbImage,
     query: String,
+    decoding: DecodingOverrides,
 }
 
 impl Problem {
@@ -48,8 +49,9 @@ impl Problem {
             return Self::question(picture, question, manifest, overrides);
         }
         // The longest route takes a hop for every six cells to find and a hop for every four to draw.
-        let settings =
-            overrides.apply(Settings { max_hops: 12 + level.rows() * level.cols() / 2, ..manifest.settings() })?;
+        let mut defaults = Settings { max_hops: 12 + level.rows() * level.cols() / 2, ..manifest.settings() };
+        defaults.flow.lora = Some(level.task().to_string()).filter(|task| manifest.task_loras.contains_key(task));
+        let (settings, decoding) = (overrides.apply(defaults)?, overrides.decoding.clone());
         let mut warnings = manifest.untrained(&settings, Some([level.rows(), level.cols()]));
         if !level.has_solution() {
             warnings.push("this level has no solution".into());
@@ -76,7 +78,7 @@ impl Problem {
             }
             (None, own) => own.unwrap_or(level.task().query()).into(),
         };
-        Ok(Self { picture, level: Some(level), depiction: None, settings, warnings, query })
+        Ok(Self { picture, level: Some(level), depiction: None, settings, warnings, query, decoding })
     }
 
     /// A picture of a level is read, so that the plan can be judged.
@@ -158,6 +160,7 @@ impl Problem {
             settings,
             picture,
             query: manifest.question(question),
+            decoding: overrides.decoding.clone(),
         })
     }
 
@@ -173,8 +176,17 @@ impl Problem {
         }
     }
 
+    pub fn is_constrained(&self) -> bool {
+        self.decoding.structured_outputs.is_some()
+    }
+
     pub fn request(&self) -> EpisodeRequest {
-        EpisodeRequest::new(self.picture.clone(), &self.query, self.settings.clone())
+        let DecodingOverrides { sampling, structured_outputs: constraint } = self.decoding.clone();
+        EpisodeRequest {
+            sampling,
+            constraint,
+            ..EpisodeRequest::new(self.picture.clone(), &self.query, self.settings.clone())
+        }
     }
 }
 

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::file::{RawTensor, TensorFile};
-use super::folder::{Folder, stays_inside};
+use super::folder::Folder;
 use super::stored::Stored;
 use super::{Lora, fp8};
+use crate::paths::stays_inside;
 
 /// What transformers and diffusers call their weights.
 const WEIGHT_FILES: [&str; 4] = [
@@ -30,11 +31,15 @@ struct ShardIndex {
     weight_map: BTreeMap<String, String>,
 }
 
+#[derive(Clone)]
 struct Entry {
     stored: Stored,
     used: Cell<bool>,
+    /// The named adapter that changes it, if one does.
+    adapter: Option<String>,
 }
 
+#[derive(Clone)]
 pub struct Checkpoint {
     folder: Folder,
     entries: BTreeMap<String, Entry>,
@@ -72,20 +77,36 @@ impl Checkpoint {
 
     fn adapt(folder: &Folder, mut tensors: BTreeMap<String, RawTensor>, loras: &[Lora]) -> Result<Self> {
         let mut scales = fp8::take_scales(&mut tensors, folder).with_context(|| format!("cannot use {folder}"))?;
-        let mut updates = BTreeMap::<_, Vec<_>>::new();
-        for lora in loras {
-            let describe = || format!("cannot apply the LoRA {} to {folder}", lora.path.display());
-            for (name, update) in lora.updates(&tensors).with_context(describe)? {
-                updates.entry(name).or_default().push(update);
-            }
-        }
         let entries = tensors.into_iter().map(|(name, raw)| {
-            let stored =
-                Stored { raw, scale: scales.remove(&name), updates: updates.remove(&name).unwrap_or_default() };
-            let used = Cell::new(name == VERSION_MARKER);
-            (name, Entry { stored, used })
+            let (stored, used) =
+                (Stored { raw, scale: scales.remove(&name), updates: Vec::new() }, name == VERSION_MARKER);
+            (name, Entry { stored, used: Cell::new(used), adapter: None })
         });
-        Ok(Self { folder: folder.clone(), entries: entries.collect() })
+        let mut checkpoint = Self { folder: folder.clone(), entries: entries.collect() };
+        loras.iter().try_for_each(|lora| checkpoint.apply(lora, None))?;
+        Ok(checkpoint)
+    }
+
+    /// Adds a LoRA to the weights that it names. The `adapter` is one that can be swapped for others.
+    pub fn apply(&mut self, lora: &Lora, adapter: Option<&str>) -> Result<()> {
+        let tensors = self.entries.iter().map(|(name, entry)| (name.clone(), entry.stored.raw.clone())).collect();
+        let describe = || format!("cannot apply the LoRA {} to {}", lora.path.display(), self.folder);
+        for (name, update) in lora.updates(&tensors).with_context(describe)? {
+            self.entries.entry(name).and_modify(|entry| {
+                entry.stored.updates.push(update);
+                entry.adapter = adapter.map(String::from);
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn adapter_of(&self, name: &str) -> Option<&str> {
+        self.entries.get(name)?.adapter.as_deref()
+    }
+
+    /// For a tensor that is on the device already.
+    pub(super) fn mark_used(&self, name: &str) {
+        self.entries.get(name).inspect(|entry| entry.used.set(true));
     }
 
     pub(super) fn is_random(&self) -> bool {
@@ -98,7 +119,7 @@ impl Checkpoint {
 
     pub(super) fn tensor(&self, name: &str, shape: &[usize]) -> Result<&Stored> {
         let folder = &self.folder;
-        let Some(Entry { stored, used }) = self.entries.get(name) else {
+        let Some(Entry { stored, used, .. }) = self.entries.get(name) else {
             bail!("the weights in {folder} do not match their config: there is no tensor {name}");
         };
         let found = &stored.raw.shape;

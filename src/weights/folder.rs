@@ -1,9 +1,10 @@
 //! A folder of model files: on disk, inside the binary, or on the hub.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
@@ -12,7 +13,6 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::hub::{Hub, Snapshot};
-use super::identity::FilesRead;
 
 /// Each subfolder is a built-in model.
 pub(super) static BUILT_IN: Dir = include_dir!("$CARGO_MANIFEST_DIR/models");
@@ -26,6 +26,20 @@ pub(super) enum Root {
     Disk,
     BuiltIn(&'static Path),
     Hub(Arc<Snapshot>),
+}
+
+/// The root and the path of each file, by its full name.
+#[derive(Clone, Default)]
+pub(super) struct FilesRead(Arc<Mutex<BTreeMap<String, (Root, PathBuf)>>>);
+
+impl FilesRead {
+    pub fn lock(&self) -> MutexGuard<'_, BTreeMap<String, (Root, PathBuf)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn insert(&self, file: &Folder) {
+        self.lock().insert(file.to_string(), (file.root.clone(), file.path.clone()));
+    }
 }
 
 #[derive(Clone)]
@@ -163,11 +177,6 @@ impl fmt::Display for Folder {
             Root::Hub(snapshot) => write!(formatter, "{snapshot}/{path}"),
         }
     }
-}
-
-/// Whether joining `name` to a folder leads to somewhere in that folder.
-pub(super) fn stays_inside(name: impl AsRef<Path>) -> bool {
-    name.as_ref().components().all(|component| matches!(component, Component::Normal(_) | Component::CurDir))
 }
 
 /// Resolves `.` and `..` by their text alone. A `..` that leads out of the root stays.

@@ -16,6 +16,7 @@ const COMFY_HEADER: &str = "_quantization_metadata";
 const COMFY_MARKER: &str = "scaled_fp8";
 const DEFAULT_BLOCK: [usize; 2] = [128, 128];
 
+#[derive(Clone)]
 pub enum Scale {
     Whole(f32),
     /// One factor for each block of `[rows, columns]`. The last blocks may be partial.

@@ -1,9 +1,8 @@
 //! Telling whether two sets of model files are the same, wherever they lie.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::path::Path;
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -16,20 +15,6 @@ use crate::staging;
 
 /// Hashing a smaller file takes only milliseconds.
 const MIN_CACHED_BYTES: u64 = 16 << 20;
-
-/// The root and the path of each file, by its full name.
-#[derive(Clone, Default)]
-pub(super) struct FilesRead(Arc<Mutex<BTreeMap<String, (Root, PathBuf)>>>);
-
-impl FilesRead {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, (Root, PathBuf)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn insert(&self, file: &Folder) {
-        self.lock().insert(file.to_string(), (file.root.clone(), file.path.clone()));
-    }
-}
 
 impl Folder {
     /// Covers the whole content of each file that has been read through this folder or its parts, in whatever order.

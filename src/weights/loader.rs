@@ -1,6 +1,8 @@
 //! Brings named tensors to a device in the forms that ops take.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::HashMap;
 
 use anyhow::Result;
 
@@ -14,18 +16,49 @@ pub enum Bias {
     Without,
 }
 
+/// A network's large weights on the device, each with the named adapter that is merged into it.
+///
+/// Loading the network again with another adapter overwrites those that differ, and keeps the rest. Each is merged anew
+/// from the mapped files, so no number of swaps makes it drift.
+#[derive(Default)]
+pub struct Resident(RefCell<HashMap<String, (Option<String>, Weight)>>);
+
 /// Reads the tensors below one module of a checkpoint. Every read states the shape that the config implies.
 #[derive(Clone)]
 pub struct Loader<'a> {
     pub device: &'a Device,
     checkpoint: &'a Checkpoint,
+    resident: Option<&'a Resident>,
     prefix: String,
     quantization: Quantization,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(device: &'a Device, checkpoint: &'a Checkpoint) -> Self {
-        Self { device, checkpoint, prefix: String::new(), quantization: Quantization::None }
+        Self { device, checkpoint, resident: None, prefix: String::new(), quantization: Quantization::None }
+    }
+
+    pub fn with_resident(self, resident: &'a Resident) -> Self {
+        Self { resident: Some(resident), ..self }
+    }
+
+    /// The weight of these modules. `build` runs only if it is not on the device with the right adapter.
+    fn resident(&self, modules: &[&str], build: impl FnOnce() -> Result<Weight>) -> Result<Weight> {
+        let Some(Resident(weights)) = self.resident else { return build() };
+        let tensors =
+            modules.iter().flat_map(|module| ["weight", "bias"].map(|kind| format!("{}{module}.{kind}", self.prefix)));
+        let (tensors, mut weights) = (tensors.collect::<Vec<_>>(), weights.borrow_mut());
+        let adapter = tensors.iter().find_map(|name| self.checkpoint.adapter_of(name)).map(String::from);
+        let Some((merged, weight)) = weights.get_mut(&tensors[0]) else {
+            return build().inspect(|weight| _ = weights.insert(tensors[0].clone(), (adapter, weight.clone())));
+        };
+        if *merged != adapter {
+            let parts = |weight: Weight| [Some(weight.packed), weight.scale, weight.bias].into_iter().flatten();
+            parts(build()?).zip(parts(weight.clone())).try_for_each(|(new, old)| self.device.copy(&new, &old))?;
+            *merged = adapter;
+        }
+        tensors.iter().for_each(|name| self.checkpoint.mark_used(name));
+        Ok(weight.clone())
     }
 
     /// The loader of layers that take the device's quantization, as far as their shapes suit it.
@@ -72,8 +105,12 @@ impl<'a> Loader<'a> {
 
     /// bf16 `[entries, width]`, to gather from.
     pub fn embedding(&self, module: &str, entries: usize, width: usize) -> Result<Tensor> {
-        let table = self.device.matrix(&rows(&self.weight_bytes(module, &[entries, width])?, entries), width)?;
-        self.if_random(|| self.device.scramble(&table, 1.0)).map(|()| table)
+        let build = || {
+            let packed = self.device.matrix(&rows(&self.weight_bytes(module, &[entries, width])?, entries), width)?;
+            self.if_random(|| self.device.scramble(&packed, 1.0))?;
+            Ok(Weight { outputs: entries, inputs: width, packed, quantised: false, scale: None, bias: None })
+        };
+        Ok(self.resident(&[module], build)?.packed)
     }
 
     fn weight(&self, rows: &[&[u8]], inputs: usize, bias: Option<&[f32]>) -> Result<Weight> {
@@ -95,20 +132,25 @@ impl<'a> Loader<'a> {
 
     /// Linears of one input, as one weight with their outputs side by side.
     pub fn fused(&self, modules: &[(&str, usize)], inputs: usize, bias: Bias) -> Result<Weight> {
-        let read = |&(module, outputs): &(&str, usize)| self.weight_bytes(module, &[outputs, inputs]);
-        let matrices = modules.iter().map(read).collect::<Result<Vec<_>>>()?;
-        let stacked: Vec<_> = matrices.iter().zip(modules).flat_map(|(bytes, module)| rows(bytes, module.1)).collect();
-        let biases = modules.iter().map(|&(module, outputs)| self.bias(module, outputs, bias));
-        let biases = biases.collect::<Result<Option<Vec<_>>>>()?.map(|biases| biases.concat());
-        self.weight(&stacked, inputs, biases.as_deref())
+        self.resident(&modules.iter().map(|module| module.0).collect::<Vec<_>>(), || {
+            let read = |&(module, outputs): &(&str, usize)| self.weight_bytes(module, &[outputs, inputs]);
+            let matrices = modules.iter().map(read).collect::<Result<Vec<_>>>()?;
+            let stacked: Vec<_> =
+                matrices.iter().zip(modules).flat_map(|(bytes, module)| rows(bytes, module.1)).collect();
+            let biases = modules.iter().map(|&(module, outputs)| self.bias(module, outputs, bias));
+            let biases = biases.collect::<Result<Option<Vec<_>>>>()?.map(|biases| biases.concat());
+            self.weight(&stacked, inputs, biases.as_deref())
+        })
     }
 
     /// The gate and up projections of a SwiGLU, interleaved and padded with zeros to whole groups.
     pub fn gated(&self, [gate, up]: [&str; 2], outputs: usize, inputs: usize, bias: Bias) -> Result<Weight> {
-        let matrices = [self.weight_bytes(gate, &[outputs, inputs])?, self.weight_bytes(up, &[outputs, inputs])?];
-        let stacked = interleave(&rows(&matrices[0], outputs), &rows(&matrices[1], outputs));
-        let biases = self.bias(gate, outputs, bias)?.zip(self.bias(up, outputs, bias)?);
-        self.weight(&stacked, inputs, biases.map(|(gate, up)| interleave(&gate, &up)).as_deref())
+        self.resident(&[gate, up], || {
+            let matrices = [self.weight_bytes(gate, &[outputs, inputs])?, self.weight_bytes(up, &[outputs, inputs])?];
+            let stacked = interleave(&rows(&matrices[0], outputs), &rows(&matrices[1], outputs));
+            let biases = self.bias(gate, outputs, bias)?.zip(self.bias(up, outputs, bias)?);
+            self.weight(&stacked, inputs, biases.map(|(gate, up)| interleave(&gate, &up)).as_deref())
+        })
     }
 
     /// A linear with a bias that the caller has worked out, from matrix bytes that it may have rearranged.

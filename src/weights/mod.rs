@@ -15,5 +15,5 @@ mod stored;
 pub use checkpoint::{Checkpoint, VERSION_MARKER};
 pub use folder::Folder;
 pub use hub::{Hub, HubSettings};
-pub use loader::{Bias, Loader};
+pub use loader::{Bias, Loader, Resident};
 pub use lora::Lora;

@@ -16,6 +16,7 @@ const BAND_ROWS: usize = 96;
 const MIN_BAND_ELEMENTS: usize = 1 << 16;
 
 /// A tensor, seen as a matrix with a row for each index of its first dimension.
+#[derive(Clone)]
 pub struct Stored {
     pub raw: RawTensor,
     pub scale: Option<Scale>,

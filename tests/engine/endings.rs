@@ -102,9 +102,10 @@ fn limits_end_an_episode() {
 fn an_answer_is_held_to_its_choices() {
     let (mut engine, overrides) = (nano(&Device::cpu()), Overrides { mode: Some(Mode::Text), ..Overrides::default() });
     let mut ask = |thought: &str| {
-        let (choices, forced_thoughts) = (vec!["yes".into(), "no, never".into()], vec![thought.into()]);
+        let constraint = Some(specflow::engine::Constraint::Choice(vec!["yes".into(), "no, never".into()]));
+        let forced_thoughts = vec![thought.into()];
         engine
-            .run(EpisodeRequest { choices, forced_thoughts, ..request(&engine, &maze(), &overrides) }, |_| {})
+            .run(EpisodeRequest { constraint, forced_thoughts, ..request(&engine, &maze(), &overrides) }, |_| {})
             .unwrap()
     };
     let outcome = ask("ANSWER: no, never");

@@ -4,8 +4,9 @@ use std::cell::Cell;
 
 use anyhow::anyhow;
 use specflow::backend::DeviceId;
+use specflow::engine::Service;
 use specflow::engine::{Limits, Model, Work};
-use specflow::evaluation::{Runner, item_seed};
+use specflow::evaluation::{Run, item_seed};
 use specflow::solver::{Overrides, Problem};
 use specflow::tasks::{Level, Task};
 
@@ -13,15 +14,15 @@ use specflow::tasks::{Level, Task};
 #[test]
 fn verdicts_come_in_input_order_with_few_items_in_flight() {
     let limits = Limits { max_num_seqs: 2, max_model_len: 1024, ..Limits::default() };
-    let runner = Runner::start(&[DeviceId::Cpu], &Model::nano().unwrap(), limits).unwrap();
+    let service = Service::start(&[DeviceId::Cpu], &Model::nano().unwrap(), limits).unwrap();
     let (level, overrides) = (Level::generate(Task::Maze, 3, 0, 0).unwrap(), Overrides::default());
-    let problem = Problem::level(level, None, &runner.model().manifest, &overrides).unwrap();
+    let problem = Problem::level(level, None, &service.model().manifest, &overrides).unwrap();
     let (judged, mut verdicts) = (Cell::new(0), Vec::new());
     let judge = |number, output: anyhow::Result<_>| {
         judged.update(|count| count + 1);
         (number, output.is_ok())
     };
-    let mut run = runner.begin(judge, |verdict| verdicts.push(verdict));
+    let mut run = Run::new(&service, judge, |verdict| verdicts.push(verdict));
     let runs = |number| number % 600 == 0;
     for number in 0..1300 {
         let work = if runs(number) { Ok(Work::Episode(problem.request())) } else { Err(anyhow!("no picture")) };

@@ -31,6 +31,7 @@ pub fn run(device: &Device, case: &Case) -> EditOutput {
     let (settings, (width, height)) =
         (overrides.apply(model.manifest.settings().flow).unwrap(), case.get::<Option<(u32, u32)>>("size").unzip());
     let edit = EditRequest {
+        n: 1,
         pictures: case.pictures(),
         prompt: case.get("prompt"),
         width,

@@ -61,6 +61,7 @@ fn progressive_edits_cost_less(device: &Device) {
             ..model.manifest.settings().flow
         };
         let edit = EditRequest {
+            n: 1,
             pictures: case.pictures(),
             prompt: case.get("prompt"),
             width: Some(80),

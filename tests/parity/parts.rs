@@ -88,6 +88,7 @@ fn transformer(device: &Device, name: &'static str) {
         null_text: None,
         guidance: 1.0,
         rescale: false,
+        step_cache: None,
     };
     sampler.step(&[drawing]).unwrap();
 

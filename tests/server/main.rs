@@ -10,3 +10,4 @@ mod episodes;
 mod harness;
 mod lifecycle;
 mod replies;
+mod vllm;

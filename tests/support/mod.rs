@@ -5,6 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
 
 /// Makes `NAME::cpu`, `NAME::cuda` and `NAME::portable` of each named function that takes a device.
 /// After `cases:`, each function lists cases for the crate's `check_all` instead.
@@ -107,4 +108,30 @@ impl Tolerance {
 pub fn seeded(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(0x5bec_f10e);
     proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}
+
+/// Writes a random LoRA of rank 2 for each matrix in a checkpoint's folder whose name has one of `parts`.
+pub fn write_lora(checkpoint: &Path, parts: &[&str], seed: u32, file: &Path) {
+    let files = std::fs::read_dir(checkpoint).unwrap().map(|entry| entry.unwrap().path());
+    let mut factors = Vec::new();
+    for bytes in files.filter(|path| path.extension().is_some_and(|ending| ending == "safetensors")).map(std::fs::read)
+    {
+        for (name, weight) in SafeTensors::deserialize(&bytes.unwrap()).unwrap().iter() {
+            let (Some(module), &[rows, cols]) = (name.strip_suffix(".weight"), weight.shape()) else { continue };
+            for (side, shape) in [("A", [2, cols]), ("B", [rows, 2])]
+                .into_iter()
+                .filter(|_| parts.iter().any(|part| name.contains(part)))
+            {
+                let value = |index: usize| 0.2 * ((index * index + name.len()) as f32 * (0.37 + seed as f32)).sin();
+                factors.push((
+                    format!("{module}.lora_{side}.weight"),
+                    shape,
+                    (0..shape[0] * shape[1]).map(value).collect::<Vec<_>>(),
+                ));
+            }
+        }
+    }
+    let view = |shape: &[usize; 2], values| TensorView::new(safetensors::Dtype::F32, shape.to_vec(), values).unwrap();
+    let views = factors.iter().map(|(name, shape, values)| (name, view(shape, bytemuck::cast_slice(values))));
+    safetensors::serialize_to_file(views, None, file).unwrap();
 }

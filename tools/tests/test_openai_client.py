@@ -3,15 +3,20 @@
 import base64
 import io
 import json
+import os
 import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated, Literal
+from uuid import UUID
 
 import openai
 import pytest
 from engine import BINARY, FIXTURES, GOLDEN
 from PIL import Image
+from pydantic import BaseModel, Field, create_model
 
 LAKE = json.loads((GOLDEN / "lake4.json").read_text())
 LEVEL = [{"role": "user", "content": (GOLDEN / "lake4.txt").read_text()}]
@@ -85,6 +90,50 @@ def test_a_language_model_gives_log_probabilities() -> None:
     assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [2] * len(case["tokens"])
 
 
+class Box(BaseModel):
+    x: Annotated[int, Field(ge=0, le=1000)]
+    y: Annotated[int, Field(ge=-50, lt=50)]
+
+
+class Tree(BaseModel):
+    leaf: bool
+    child: "Tree | None"
+
+
+ANSWERS = {
+    "choice": Literal["left", "right", 'é "q"', 3],
+    "integer": Annotated[int, Field(ge=17, le=4321, multiple_of=7)],
+    "text": Annotated[str, Field(min_length=2, max_length=12)],
+    "pattern": Annotated[str, Field(pattern=r"^[A-Z]{2}-[0-9]{3}$")],
+    "identifier": UUID,
+    "list": Annotated[list[bool], Field(min_length=1, max_length=5)],
+    "nested": Annotated[list[Box], Field(max_length=2)],
+    "union": Box | bool | None,
+    "tuple": tuple[Literal["a", "b"], Box],
+    "recursive": Tree,
+}
+
+
+def test_a_thousand_sampled_replies_parse_under_ten_schemas() -> None:
+    """SPECFLOW_CHAT_MODEL names another model than the random one."""
+    schemas = [create_model(name, answer=(kind, ...)) for name, kind in ANSWERS.items()]
+    with serve("--model", os.environ.get("SPECFLOW_CHAT_MODEL", FIXTURES / "qwen3"), "--max-num-seqs", "16") as client:
+
+        def parse(seed: int) -> BaseModel:
+            messages = [{"role": "user", "content": "Answer in JSON."}]
+            reply = client.chat.completions.parse(
+                model="any", messages=messages, response_format=schemas[seed % 10], temperature=1, seed=seed
+            )
+            return reply.choices[0].message.parsed
+
+        with ThreadPoolExecutor(16) as threads:
+            parsed = list(threads.map(parse, range(1000)))
+        with pytest.raises(openai.LengthFinishReasonError):
+            client.chat.completions.parse(model="any", messages=LEVEL, response_format=Box, max_tokens=2)
+    assert [type(each) for each in parsed] == schemas * 100
+    assert len(set(map(repr, parsed))) > 300
+
+
 def test_edits() -> None:
     picture = FIXTURES / "pictures/tall.png"
     with serve("--model", FIXTURES / "edit", "--no-resize") as client:
@@ -94,5 +143,7 @@ def test_edits() -> None:
             )
             edited = Image.open(io.BytesIO(base64.b64decode(result.data[0].b64_json)))
             assert (edited.format, edited.size, result.specflow["settings"]["steps"]) == ("WEBP", (64, 32), 2)
+        seeds = client.images.edit(image=picture, prompt="Paint it red.", n=2, extra_body={"steps": 1}).data
+        assert len({each.b64_json for each in seeds}) == 2
         with pytest.raises(openai.BadRequestError, match="mask"):
             client.images.edit(image=picture, mask=picture, prompt="Paint it red.")

@@ -99,7 +99,7 @@ impl Case for TopKCase {
             count: [self.count, self.count, 1, self.count, 0][row % 5] as i32,
             inverse_temperature: [1.25, 0.5, 0.0][row % 3],
             repetition_penalty: 1.3,
-            penalties: Span { start: 1, len: if row % 2 == 0 { penalties.len() as i32 - 1 } else { 0 } },
+            penalties: Span { start: 1, len: if row.is_multiple_of(2) { penalties.len() as i32 - 1 } else { 0 } },
             mask: (row as i32 + 1) % 3 - 1,
         };
         // The second mask allows fewer tokens than are listed.

@@ -7,11 +7,12 @@ use image::RgbImage;
 use serde::Serialize;
 
 use super::{Answer, Benchmark, Question, Scores, Source};
+use crate::engine::Service;
 use crate::engine::{
-    EpisodeRequest, GenerateRequest, Mode, Model, Output, Pictures, Sampling, Settings, Work, view_size,
+    Constraint, EpisodeRequest, GenerateRequest, Mode, Model, Output, Pictures, Sampling, Settings, Work, view_size,
 };
 use crate::evaluation::costs::{CostTally, Usage};
-use crate::evaluation::{Costs, Pace, Progress, Runner, item_seed, write_first_few, write_measure};
+use crate::evaluation::{Costs, Pace, Progress, Run, item_seed, write_first_few, write_measure};
 use crate::picture::{Filter, resize};
 use crate::solver::Overrides;
 use crate::tasks::Ends;
@@ -68,9 +69,9 @@ pub fn question_settings(model: &Model, overrides: &Overrides) -> Result<Setting
 }
 
 impl Source {
-    pub fn evaluate(&self, runner: &Runner, overrides: &Overrides, progress: &dyn Progress) -> Result<Results> {
-        let settings = question_settings(runner.model(), overrides)?;
-        let warnings = warnings(runner.model(), &settings);
+    pub fn evaluate(&self, service: &Service, overrides: &Overrides, progress: &dyn Progress) -> Result<Results> {
+        let settings = question_settings(service.model(), overrides)?;
+        let warnings = warnings(service.model(), &settings);
         warnings.iter().for_each(|warning| progress.warn(warning));
         let (mut answers, mut costs) = (Vec::new(), CostTally::default());
         let judge = |question, output: Result<Output>| {
@@ -80,16 +81,16 @@ impl Source {
             progress.item_finished(answer.is_correct());
             (answer, usage)
         };
-        let mut run = runner.begin(judge, |(answer, usage): (Answer, Option<Usage>)| {
+        let mut run = Run::new(service, judge, |(answer, usage): (Answer, Option<Usage>)| {
             usage.iter().for_each(|usage| costs.add(usage));
             answers.push(answer);
         });
         let (mut pictures, mut pixels) = (0.0, 0.0);
         self.for_each(|question| {
             let work = question.picture.decode().map(|picture| {
-                let view = view_size(picture.dimensions(), &runner.model().manifest, &settings.flow);
+                let view = view_size(picture.dimensions(), &service.model().manifest, &settings.flow);
                 (pictures, pixels) = (pictures + 1.0, pixels + f64::from(view.0) * f64::from(view.1));
-                work(&question, picture, view, runner, settings.clone())
+                work(&question, picture, view, service, settings.clone())
             });
             run.submit(question, work)
         })?;
@@ -116,22 +117,22 @@ fn warnings(model: &Model, settings: &Settings) -> Vec<String> {
     vec!["this model does not draw, so it answers at once; of the settings only the temperature, the seed and the size of pictures apply".into()]
 }
 
-fn work(question: &Question, picture: RgbImage, view: (u32, u32), runner: &Runner, mut settings: Settings) -> Work {
-    let (model, choices) = (runner.model(), question.choices.clone());
+fn work(question: &Question, picture: RgbImage, view: (u32, u32), service: &Service, mut settings: Settings) -> Work {
+    let (model, constraint) = (service.model(), Some(Constraint::Choice(question.choices.clone())));
     let seed = item_seed(settings.flow.seed, &question.name);
     settings.flow.seed = seed;
     if model.draws {
         Work::Episode(EpisodeRequest {
-            choices,
+            constraint,
             ..EpisodeRequest::new(picture, model.manifest.question(&question.text), settings)
         })
     } else {
         // A baseline that saw more pixels than an episode does would not be one.
         let picture = resize(&picture, view.0, view.1, Filter::Lanczos);
-        let sampling = Sampling { temperature: settings.temperature, ..runner.sampling() };
+        let sampling = Sampling { temperature: settings.temperature, ..service.sampling() };
         Work::Generate(GenerateRequest {
             seed,
-            choices,
+            constraint,
             ..GenerateRequest::new(vec![picture], &question.text, sampling, settings.max_thought_tokens)
         })
     }

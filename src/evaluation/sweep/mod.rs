@@ -11,9 +11,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::{Progress, Runner};
+use super::Progress;
 use crate::backend::DeviceId;
 use crate::engine::Limits;
+use crate::engine::Service;
 use crate::solver::prepare_folder;
 use crate::staging;
 pub use plan::{Axes, MAX_VARIANTS, Plan, Variant};
@@ -57,10 +58,10 @@ impl Plan {
         let mut sweep = Sweep { command, hardware: hardware(&devices)?, rows: Vec::new() };
         for (model, variants) in &self.models {
             let load = || format!("cannot load {}", variants[0].model);
-            let runner = Runner::start(&devices, model, limits).with_context(load)?;
+            let service = Service::start(&devices, model, limits).with_context(load)?;
             for variant in variants {
                 for subject in &self.subjects {
-                    let measured = subject.measure(&runner, &variant.overrides, self.prompt.as_ref(), progress)?;
+                    let measured = subject.measure(&service, &variant.overrides, self.prompt.as_ref(), progress)?;
                     let (task, size) = (subject.task.clone(), subject.size);
                     let untrained = model.manifest.untrained(&variant.settings, size.map(|size| [size; 2]));
                     sweep.rows.push(Row { variant: variant.clone(), task, size, untrained, measured });

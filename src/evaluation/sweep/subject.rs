@@ -6,9 +6,10 @@ use itertools::{Itertools, iproduct};
 use serde::Serialize;
 
 use super::Axes;
+use crate::engine::Service;
 use crate::evaluation::benchmark::{Results, Source};
 use crate::evaluation::levels::{Case, read_cases};
-use crate::evaluation::{Costs, LeftOut, Levels, Pace, Progress, Proportion, Runner, Summary};
+use crate::evaluation::{Costs, LeftOut, Levels, Pace, Progress, Proportion, Summary};
 use crate::solver::Overrides;
 use crate::tasks::{Ends, Family};
 
@@ -58,7 +59,7 @@ impl Subject {
 
     pub fn measure(
         &self,
-        runner: &Runner,
+        service: &Service,
         overrides: &Overrides,
         prompt: Option<&String>,
         progress: &dyn Progress,
@@ -66,10 +67,10 @@ impl Subject {
         let mut levels = match &self.items {
             Items::Generated(family) => Levels::generate(*family, overrides.flow.seed, self.count)?,
             Items::Read(cases, left_out) => Levels::of(cases.clone(), left_out.clone()),
-            Items::Questions(source) => return source.evaluate(runner, overrides, progress).map(Measured::Benchmark),
+            Items::Questions(source) => return source.evaluate(service, overrides, progress).map(Measured::Benchmark),
         };
         levels.prompt = prompt.cloned();
-        levels.evaluate(runner, overrides, progress).map(Measured::Levels)
+        levels.evaluate(service, overrides, progress).map(Measured::Levels)
     }
 }
 

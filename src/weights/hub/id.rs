@@ -4,7 +4,7 @@ use std::fmt;
 
 use percent_encoding::percent_decode_str;
 
-use crate::weights::folder::stays_inside;
+use crate::paths::stays_inside;
 
 const DEFAULT_REVISION: &str = "main";
 

@@ -8,7 +8,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::id::is_hash;
-use crate::weights::folder::stays_inside;
+use crate::paths::stays_inside;
 
 const FORMAT_VERSION: u32 = 1;
 

@@ -13,7 +13,7 @@ use super::client::Client;
 use super::download::Download;
 use super::id::{Repository, is_commit};
 use super::listing::Listing;
-use crate::weights::folder::stays_inside;
+use crate::paths::stays_inside;
 
 const PARALLEL_DOWNLOADS: usize = 8;
 

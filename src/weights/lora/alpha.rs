@@ -7,8 +7,9 @@ use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::PEFT_CONFIG;
 use crate::weights::Folder;
+
+pub const PEFT_CONFIG: &str = "adapter_config.json";
 
 const DIFFUSERS_HEADER: &str = "lora_adapter_metadata";
 /// PEFT's default for both the alpha and the rank.

@@ -16,13 +16,13 @@ use super::Folder;
 use super::file::{RawTensor, TensorFile};
 use crate::digest::Digest;
 use alpha::AlphaRule;
+pub(super) use alpha::PEFT_CONFIG;
 use keys::{Key, PEFT_PREFIX, Role};
 use parts::Parts;
 use targets::Targets;
 use update::Change;
 pub(super) use update::Update;
 
-pub(super) const PEFT_CONFIG: &str = "adapter_config.json";
 const PEFT_WEIGHTS: &str = "adapter_model.safetensors";
 /// What PEFT and diffusers call the file in an adapter folder.
 const ADAPTER_FILES: [&str; 2] = [PEFT_WEIGHTS, "pytorch_lora_weights.safetensors"];

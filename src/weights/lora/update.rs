@@ -5,11 +5,13 @@ use anyhow::{Result, bail, ensure};
 use crate::weights::file::RawTensor;
 
 /// `scale` times a change that has passed [`Change::check`].
+#[derive(Clone)]
 pub struct Update {
     pub(super) change: Change,
     pub(super) scale: f32,
 }
 
+#[derive(Clone)]
 pub enum Change {
     LowRank(Pair),
     /// The transpose of the product.
@@ -21,11 +23,13 @@ pub enum Change {
 }
 
 /// `up x down`. For a convolution, `down` has the kernel's dimensions and `up` has ones.
+#[derive(Clone)]
 pub struct Pair {
     pub down: RawTensor,
     pub up: RawTensor,
 }
 
+#[derive(Clone)]
 pub enum Factor {
     Whole(RawTensor),
     LowRank(Pair),

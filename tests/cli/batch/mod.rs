@@ -1,8 +1,10 @@
 //! `specflow batch` and `specflow merge`.
 
+mod adapters;
 mod edits;
 #[cfg(unix)]
 mod interruptions;
+mod questions;
 mod resume;
 mod rows;
 mod shards;

@@ -3,70 +3,22 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use super::Pace;
-use crate::backend::DeviceId;
-use crate::engine::{Event, Limits, Model, Request, Sampling, Service, Submission};
+use crate::engine::{EngineLost, Request, Service, Submission};
 
 /// Items that hold a picture, for each place in the engines: one runs, and one is ready to follow it.
 const UNFINISHED_PER_PLACE: usize = 2;
 /// Verdicts are small, so many may wait behind one long episode before the engines run dry.
 const UNCOLLECTED_PER_PLACE: usize = 256;
 
-/// A loaded model.
-pub struct Runner {
-    service: Service,
-    model: Model,
-    max_num_seqs: usize,
-    places: usize,
-}
-
-impl Runner {
-    pub fn start(devices: &[DeviceId], model: &Model, limits: Limits) -> Result<Self> {
-        Ok(Self {
-            service: Service::start(devices, model, limits)?,
-            model: model.clone(),
-            max_num_seqs: limits.max_num_seqs,
-            places: devices.len() * limits.max_num_seqs,
-        })
-    }
-
-    pub fn model(&self) -> &Model {
-        &self.model
-    }
-
-    pub(super) fn sampling(&self) -> Sampling {
-        self.service.sampling()
-    }
-
-    /// `judge` shrinks each output as soon as it is there. `collect` then gets the verdicts in the order of submission.
-    pub fn begin<'a, R: Request, Item, Verdict>(
-        &'a self,
-        judge: impl FnMut(Item, Result<R::Output>) -> Verdict + 'a,
-        collect: impl FnMut(Verdict) + 'a,
-    ) -> Run<'a, R, Item, Verdict> {
-        Run {
-            runner: self,
-            judge: Box::new(judge),
-            collect: Box::new(collect),
-            outputs: unbounded(),
-            unfinished: HashMap::new(),
-            judged: HashMap::new(),
-            submitted: 0,
-            collected: 0,
-            completed: 0,
-            began: Instant::now(),
-        }
-    }
-}
-
 type NumberedOutput<R> = (usize, Result<<R as Request>::Output>);
 
 /// Its methods fail only if an engine is lost. Dropping it cancels what is left.
 pub struct Run<'a, R: Request, Item, Verdict> {
-    runner: &'a Runner,
+    service: &'a Service,
     judge: Box<dyn FnMut(Item, Result<R::Output>) -> Verdict + 'a>,
     collect: Box<dyn FnMut(Verdict) + 'a>,
     outputs: (Sender<NumberedOutput<R>>, Receiver<NumberedOutput<R>>),
@@ -79,22 +31,37 @@ pub struct Run<'a, R: Request, Item, Verdict> {
     began: Instant,
 }
 
-impl<R: Request, Item, Verdict> Run<'_, R, Item, Verdict> {
+impl<'a, R: Request, Item, Verdict> Run<'a, R, Item, Verdict> {
+    /// `judge` shrinks each output as soon as it is there. `collect` then gets the verdicts in the order of submission.
+    pub fn new(
+        service: &'a Service,
+        judge: impl FnMut(Item, Result<R::Output>) -> Verdict + 'a,
+        collect: impl FnMut(Verdict) + 'a,
+    ) -> Self {
+        Self {
+            service,
+            judge: Box::new(judge),
+            collect: Box::new(collect),
+            outputs: unbounded(),
+            unfinished: HashMap::new(),
+            judged: HashMap::new(),
+            submitted: 0,
+            collected: 0,
+            completed: 0,
+            began: Instant::now(),
+        }
+    }
+
     /// Returns when there is room for another. Work that could not be made is judged like work that failed.
     pub fn submit(&mut self, item: Item, work: Result<R>) -> Result<()> {
         let (number, sender) = (self.submitted, self.outputs.0.clone());
-        let on_event = move |event| {
-            if let Event::Finished(output) = event {
-                _ = sender.send((number, output));
-            }
-        };
         let submission = work
-            .map(|work| self.runner.service.submit(work, on_event))
+            .map(|work| self.service.submit_then(work, move |output, _| _ = sender.send((number, output))))
             .map_err(|error| _ = self.outputs.0.send((number, Err(error))));
         self.unfinished.insert(number, (item, submission.ok()));
         self.submitted += 1;
-        while self.unfinished.len() >= UNFINISHED_PER_PLACE * self.runner.places
-            || self.submitted - self.collected >= UNCOLLECTED_PER_PLACE * self.runner.places
+        while self.unfinished.len() >= UNFINISHED_PER_PLACE * self.service.places()
+            || self.submitted - self.collected >= UNCOLLECTED_PER_PLACE * self.service.places()
         {
             self.receive()?;
         }
@@ -105,10 +72,9 @@ impl<R: Request, Item, Verdict> Run<'_, R, Item, Verdict> {
         while !self.unfinished.is_empty() {
             self.receive()?;
         }
-        let (&Runner { ref service, max_num_seqs, .. }, wall_seconds) =
-            (self.runner, self.began.elapsed().as_secs_f64());
+        let (max_num_seqs, wall_seconds) = (self.service.limits().max_num_seqs, self.began.elapsed().as_secs_f64());
         Ok(Pace {
-            platform: service.platform(),
+            platform: self.service.platform(),
             wall_seconds,
             episodes_per_second: self.completed as f64 / wall_seconds,
             max_num_seqs,
@@ -118,8 +84,8 @@ impl<R: Request, Item, Verdict> Run<'_, R, Item, Verdict> {
 
     fn receive(&mut self) -> Result<()> {
         let (number, output) = self.outputs.1.recv()?;
-        if let Some(cause) = self.runner.service.failure() {
-            bail!("the engine stopped after {} items: {cause}", self.collected);
+        if output.as_ref().is_err_and(|error| error.is::<EngineLost>()) {
+            return output.map(drop).with_context(|| format!("stopped after {} items", self.collected));
         }
         let (item, _) = self.unfinished.remove(&number).context("an item finished twice")?;
         self.completed += usize::from(output.is_ok());

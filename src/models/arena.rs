@@ -1,4 +1,4 @@
-//! Device rows that episodes hold between passes. They share one tensor, so that a pass reaches them by index.
+//! Device rows that outlive a pass. They share one tensor, so that a pass reaches them by index.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -54,6 +54,16 @@ impl Arena {
     /// Changes its address when it grows.
     pub fn tensor(&self) -> &Tensor {
         &self.tensor
+    }
+
+    pub fn rows_of(&self, lease: &Lease) -> Tensor {
+        self.tensor.slice_rows(lease.rows())
+    }
+
+    /// Leases rows for a copy of `source`.
+    pub fn keep(&mut self, source: &Tensor) -> Result<Lease> {
+        let lease = self.lease(source.rows())?;
+        self.device.copy(source, &self.rows_of(&lease)).map(|()| lease)
     }
 
     /// `count` is not zero.
