@@ -49,7 +49,10 @@ fn a_full_disk_stops_the_job_and_costs_no_row() {
     let sandbox = sandbox_with((0..8).map(quick_row));
     let script = format!("trap '' XFSZ; ulimit -f 4; exec \"$0\" {BATCH}");
     let mut limited = Command::new("sh");
-    limited.args(["-c", &script, env!("CARGO_BIN_EXE_specflow")]).current_dir(sandbox.path(""));
+    limited
+        .args(["-c", &script, env!("CARGO_BIN_EXE_specflow")])
+        .current_dir(sandbox.path(""))
+        .env("SPECFLOW_CPU_DTYPE", "float32");
     Run::of(&mut limited).assert_refused(&["cannot write out.jsonl"]);
     sandbox.run(BATCH).assert_exit(0);
     assert_eq!(column(&results(&sandbox), "/custom_id"), Value::from_iter(0..8));
