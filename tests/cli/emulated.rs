@@ -186,10 +186,8 @@ fn a_stub_does_not_hide_the_driver_and_an_old_driver_is_named() {
 
 /// The paper hop's work in each precision, and each kernel's resources, by name.
 fn counts() -> Map<String, Value> {
-    let (mut machine, mut counts) = (Machine::new(""), Map::new());
-    // This caches the verdicts, which kernels that do not run could not earn.
+    let (machine, mut counts) = (Machine::new("--kernels skip"), Map::new());
     let diagnosis = machine.run("doctor --json").json(0);
-    machine.flags.extend(["--kernels", "skip"].map(String::from));
     for quantization in ["none", "fp8"] {
         let profile = machine
             .run(&format!("profile --shape paper --device cuda --quantization {quantization} --runs 1 --json"))

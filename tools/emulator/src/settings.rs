@@ -70,7 +70,8 @@ impl Settings {
             patches: patches.lines().map(Patch::parse).collect::<Result<_>>()?,
             patch_label: if patches.is_empty() { String::new() } else { format!(" with patches {digest:016x}") },
             launch_log: env::var_os("CUDA_EMULATOR_LAUNCH_LOG").map(Into::into),
-            skips_kernels: variable("KERNELS", "run") == "skip",
+            // The engine's self-check still runs them, or it would cache a failure for every kernel.
+            skips_kernels: variable("KERNELS", "run") == "skip" && env::var_os("SPECFLOW_KERNEL_CHECK").is_none(),
         })
     }
 }
