@@ -44,9 +44,9 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { model, image, prompt, output, json, overwrite, adapters, overrides, device } = arguments;
     let outputs: Vec<_> = edit_outputs(output, overrides.n.unwrap_or(1)).collect();
-    let is_input = |output: &&PathBuf| image.iter().any(|input| is_same_file(input, output).unwrap_or(false));
+    let is_replaced = |input: &&PathBuf| is_same_file(input, output).unwrap_or(false);
     // The later pictures' names are not the user's own choice.
-    overwrite.check(outputs.iter().find(is_input).or(outputs[1..].iter().find(|output| output.exists())).cloned())?;
+    overwrite.check(image.iter().find(is_replaced).or(outputs[1..].iter().find(|output| output.exists())).cloned())?;
     let destinations: Vec<_> = outputs.into_iter().map(Destination::new).collect::<Result<_>>()?;
     destinations[0].check_folder()?;
 

@@ -113,13 +113,17 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn read(folder: &Folder) -> Result<Self> {
-        let mut fields: Map<String, Value> = folder.json(FILE_NAME)?;
+        let fields: Map<String, Value> = folder.json(FILE_NAME)?;
         let parse = || -> Result<Self> {
             let version = fields.get("version").unwrap_or(&Value::Null);
             ensure!(*version == VERSION, "its version is {version}, and this build reads version {VERSION}");
-            let flow = FlowSettings::take(&mut fields, 0, None)?;
-            let manifest =
-                Self { defaults: Settings::take(&mut fields, flow)?, ..serde_json::from_value(fields.into())? };
+            let known = serde_json::to_value(Settings::default())?;
+            let is_setting = |(name, _): &(String, Value)| known.get(name).is_some() && name != "seed";
+            let (mut settings, own): (Map<_, _>, Map<_, _>) = fields.into_iter().partition(is_setting);
+            // A misspelt setting shows here, as an unknown field, before it is missed.
+            let mut manifest: Self = serde_json::from_value(own.into())?;
+            let flow = FlowSettings::take(&mut settings, 0, None)?;
+            manifest.defaults = Settings::take(&mut settings, flow)?;
             for task in manifest.task_loras.keys() {
                 ensure!(Task::from_str(task, false).is_ok(), "task_loras names {task:?}, which is no task");
             }

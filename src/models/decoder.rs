@@ -122,15 +122,20 @@ struct Network {
 }
 
 impl Network {
-    /// There is a cache for each layer.
-    fn load(root: &Loader, config: &LanguageConfig, purpose: Purpose, caches: Vec<Tensor>) -> Result<Self> {
+    /// `cache` gives that of a layer, by its index.
+    fn load(
+        root: &Loader,
+        config: &LanguageConfig,
+        purpose: Purpose,
+        mut cache: impl FnMut(usize) -> Result<Tensor>,
+    ) -> Result<Self> {
         let (width, heads) = (config.hidden_size, config.heads());
         let model = root.find(&["model.language_model", "model", "language_model"], "embed_tokens.weight");
-        let layer = |(index, cache)| Layer::load(&model.at("layers").at(index).quantisable(), config, cache);
+        let layer = |index| Layer::load(&model.at("layers").at(index).quantisable(), config, cache(index)?);
         let pairs = rope_rates(heads.size, config.rope_theta()).enumerate();
         Ok(Self {
             heads,
-            layers: caches.into_iter().enumerate().map(layer).collect::<Result<_>>()?,
+            layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
             embedding: model.embedding("embed_tokens", config.vocab_size, width)?,
             rope: Rope::new(root.device, pairs.map(|(pair, rate)| (rate, config.rope_axis(pair))))?,
             norm: LearnedNorm::load(&model.at("norm"), NormKind::Rms, width, config.rms_norm_eps)?,
@@ -228,21 +233,20 @@ pub struct Decoder {
 impl Decoder {
     /// `root` is the top of the checkpoint. The cache gets room for `pages`.
     pub fn load(root: &Loader, config: &LanguageConfig, purpose: Purpose, pages: usize) -> Result<Self> {
-        let (device, mut caches) = (root.device, Vec::<Tensor>::new());
-        for _ in 0..config.num_hidden_layers {
-            caches.push(match caches.last() {
-                Some(previous) if purpose == Purpose::Encode => previous.clone(),
-                _ => device.zeros(device.activation_type(), pages * PAGE_TOKENS, config.heads().kv_width())?,
-            });
-        }
-        let network = Network::load(root, config, purpose, caches)?;
+        let (device, mut previous) = (root.device, None::<Tensor>);
+        let cache = |_| {
+            let new = || device.zeros(device.activation_type(), pages * PAGE_TOKENS, config.heads().kv_width());
+            let cache = previous.take().filter(|_| purpose == Purpose::Encode).map_or_else(new, Ok)?;
+            Ok(previous.insert(cache).clone())
+        };
+        let network = Network::load(root, config, purpose, cache)?;
         Ok(Self { network, pool: PagePool::new(pages), passes: Passes::new(device) })
     }
 
     /// Takes other weights, and keeps the cache.
     pub fn reload(&mut self, root: &Loader, config: &LanguageConfig) -> Result<()> {
-        let caches = self.network.layers.iter().map(|layer| layer.cache.clone()).collect();
-        self.network = Network::load(root, config, Purpose::Generate, caches)?;
+        let cache = |index: usize| Ok(self.network.layers[index].cache.clone());
+        self.network = Network::load(root, config, Purpose::Generate, cache)?;
         self.passes.release();
         Ok(())
     }

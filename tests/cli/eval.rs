@@ -139,7 +139,7 @@ fn a_levels_own_error_is_reported_and_is_not_a_success() {
     let run = sandbox.run("eval levels --max-model-len 256 --json");
     let summary = run.json(1);
     assert_fields(&summary, json!({"solved": 1, "count": 2, "errors": 1, "prefix_credit": 0.5}));
-    assert_in_order(&summary["failures"].to_string(), &["large.txt", "error", "--max-model-len"]);
+    assert_in_order(&summary["failures"].to_string(), &["large.txt", "error", "`max_model_len`"]);
     assert_in_order(&run.stderr, &["1 of 2 ended in an error", "large.txt"]);
     sandbox.run("eval levels/large.txt --max-model-len 256").assert_refused(&["large.txt", "--max-model-len"]);
 }

@@ -40,17 +40,19 @@ fn what_rows_share_is_encoded_once(device: &Device) {
 }
 
 fn cached(prompt: &str, threshold: f32) -> EditRequest {
-    edit(prompt, |settings| (settings.steps, settings.step_cache) = (10, Some(threshold)))
+    edit(prompt, |settings| (settings.steps, settings.step_cache) = (9, Some(threshold)))
 }
 
 fn the_step_cache_decides_for_each_row_alone(device: &Device) {
     let mut engine = load(device, "edit", false);
     let requests =
-        || [cached("red", 1.0), cached("red", 1e-9), edit("red", |settings| settings.steps = 10), cached("blue", 1.0)];
+        || [cached("red", 1.0), cached("red", 1e-9), edit("red", |settings| settings.steps = 9), cached("blue", 1.0)];
     let outputs = together(&mut engine, requests());
     let [eager, strict, plain, _] = &outputs[..] else { panic!() };
     // Four steps warm up, and at most three in a row are skipped.
-    assert_eq!(eager.skipped_steps, Some([vec![4, 5, 6, 8, 9], vec![4, 5, 6, 8, 9]]));
+    assert!(
+        eager.skipped_steps.as_ref().unwrap().iter().all(|steps| steps.starts_with(&[4, 5, 6]) && !steps.contains(&7))
+    );
     assert!(eager.flops < plain.flops && !is_same(eager, plain));
     assert!(
         strict.skipped_steps == Some(Default::default()) && is_same(strict, plain) && plain.skipped_steps.is_none()

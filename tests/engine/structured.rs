@@ -52,14 +52,14 @@ fn draft_tokens_that_a_grammar_allows_save_passes() {
 }
 
 fn penalties_are_those_of_the_definition(device: &Device) {
-    let sampling = Sampling { temperature: 0.0, presence_penalty: 0.4, frequency_penalty: -0.3, ..Sampling::default() };
+    let sampling = Sampling { temperature: 0.0, presence_penalty: -2.0, frequency_penalty: 0.5, ..Sampling::default() };
     let request = GenerateRequest { record: true, ignore_eos: true, max_tokens: 24, ..ask(None, sampling, 0) };
     let reply = Engine::load(device, &fixture("qwen3"), SMALL).unwrap().finish(request, drop).unwrap();
     let mut changed = 0;
     for (step, logits) in reply.logits.chunks(reply.logits.len() / 24).enumerate() {
         let count =
             |id: usize| reply.token_ids[..step].iter().filter(|&&earlier| earlier as usize == id).count() as f32;
-        let score = |id: usize| logits[id] - (0.4 * count(id).min(1.0) - 0.3 * count(id));
+        let score = |id: usize| logits[id] - (0.5 * count(id) - 2.0 * count(id).min(1.0));
         let best = |score: &dyn Fn(usize) -> f32| {
             (0..logits.len()).rev().max_by(|&a, &b| score(a).total_cmp(&score(b))).unwrap()
         };

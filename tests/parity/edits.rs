@@ -23,6 +23,7 @@ pub fn run(device: &Device, case: &Case) -> EditOutput {
         guidance: case.get("guidance"),
         negative_prompt: case.get("negative_prompt"),
         shift: case.get::<bool>("lightning").then_some(3.0),
+        step_cache: case.fields["step_cache"].as_f64().map(|threshold| threshold as f32),
         no_rescale: !case.get::<bool>("rescale"),
         no_resize: area.is_none(),
         no_picture_labels: area.is_none(),
@@ -45,6 +46,7 @@ pub fn run(device: &Device, case: &Case) -> EditOutput {
 fn check(device: &Device, name: &'static str) {
     let case = Case::open(name);
     let edited = run(device, &case);
+    assert_eq!(serde_json::json!(edited.skipped_steps), case.fields["skipped_steps"]);
     // The stock pipeline keeps a LoRA apart from the weights. Merged, their sum is rounded to bf16 on the CPU too.
     let exact = device.kind() == "cpu" && case.fields["lora"].is_null();
     case.check_within(if exact { F32_ERROR } else { BF16_ERROR }, "latent", &edited.latent.planar());
@@ -66,4 +68,10 @@ fn an_edit_at_the_true_sizes(device: &Device) {
 
 fn lightning_and_diffthinker(device: &Device) {
     ["edit-lightning", "edit-diffthinker"].into_iter().for_each(|name| check(device, name));
+}
+
+/// In bf16 a decision near the threshold could go the other way.
+#[test]
+fn the_step_cache_of_cache_dit() {
+    check(&Device::cpu(), "edit-step-cache");
 }

@@ -61,8 +61,8 @@ fn bodies_texts_and_pictures_are_bounded() {
     server.chat(&ask(vec![picture_part(&small); 17], json!({}))).assert_refused(400, "16 pictures");
     server.chat(&ask(vec![picture_part(&small[..100])], json!({}))).assert_refused(400, "damaged");
     let mut large = Cursor::new(Vec::new());
-    GrayImage::new(4100, 4000).write_to(&mut large, ImageFormat::Png).unwrap();
-    server.chat(&ask(vec![picture_part(large.get_ref()); 2], json!({}))).assert_refused(400, "32 megapixels");
+    GrayImage::new(8064, 6048).write_to(&mut large, ImageFormat::Png).unwrap();
+    server.chat(&ask(vec![picture_part(large.get_ref()); 2], json!({}))).assert_refused(400, "64 megapixels");
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn a_bad_form_is_refused_by_name() {
     let server = Server::start(&format!("{PIPELINE} --max-body-mib 1"));
     for field @ (name, _) in [
         ("mask", "x"),
-        ("n", "2"),
+        ("n", "11"),
         ("quality", "high"),
         ("strength", "0.5"),
         ("size", "0x64"),

@@ -103,10 +103,10 @@ fn what_is_lacking_or_malformed_is_named() {
     for (name, value) in [
         ("n", json!(2)),
         ("tools", json!([{"type": "function"}])),
-        ("response_format", json!({"type": "json_object"})),
-        ("presence_penalty", json!(0.5)),
+        ("response_format", json!({"type": "structural_tag"})),
+        ("mm_processor_kwargs", json!({"fps": 2})),
         ("logit_bias", json!({"7": 1})),
-        ("add_generation_prompt", json!(false)),
+        ("add_generation_prompt", json!(3)),
         ("allowed_token_ids", json!([5])),
         ("a_parameter_of_tomorrow", json!(1)),
         ("stream_options", json!({"continuous_usage_stats": true})),

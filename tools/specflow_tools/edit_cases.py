@@ -55,6 +55,8 @@ class Edit:
     rescale: bool = True
     steps: int = 4
     lightning: bool = False
+    # The threshold of cache-dit's first-block cache.
+    step_cache: float | None = None
 
     def __call__(self, networks: Networks) -> Result:
         pipeline = self.pipeline(networks)
@@ -84,6 +86,8 @@ class Edit:
                 callback_on_step_end=keep_latent,
             ).images[0]
         facts = {"width": width, "height": height, "sigmas": pipeline.scheduler.sigmas.tolist()}
+        if self.step_cache:
+            facts["skipped_steps"] = [pipeline.transformer._cached_steps, pipeline.transformer._cfg_cached_steps]
         return Result(vars(self) | facts | calls[0], {"latent": latents[-1]}, {"noise": noise}, picture)
 
     def pipeline(self, networks: Networks) -> Any:
@@ -97,6 +101,17 @@ class Edit:
         )
         if self.lora:
             pipeline.load_lora_weights(root, weight_name=self.lora)
+        if self.step_cache:
+            import cache_dit
+
+            # These are the defaults of SGLang and vLLM-Omni.
+            config = cache_dit.DBCacheConfig(
+                Fn_compute_blocks=1,
+                max_warmup_steps=4,
+                max_continuous_cached_steps=3,
+                residual_diff_threshold=self.step_cache,
+            )
+            cache_dit.enable_cache(pipeline, cache_config=config)
         return pipeline
 
     def replaced_globals(self, picture_size: tuple[int, int]) -> Json:

@@ -45,6 +45,7 @@ CASES: dict[str, Case] = {
     "edit-2511": replace(EDIT, pictures=[TALL, WIDE], transformer="transformer-2511"),
     "edit-lightning": replace(EDIT, lora="lora.safetensors", lightning=True, guidance=1.0, negative_prompt=None),
     "edit-diffthinker": Edit([ALIGNED], size=None, vae_area=None, encoder_area=None, negative_prompt="", rescale=False),
+    "edit-step-cache": replace(EDIT, pictures=[TALL], transformer="transformer-deep", steps=20, step_cache=0.24),
     "edit-true-sizes": replace(EDIT, vae_area=1024 * 1024, encoder_area=384 * 384, steps=3),
 }
 # These choose tokens, so each takes a seed for its prompt.
@@ -64,6 +65,7 @@ def write_inputs(root: Path) -> None:
     write_pictures(root, PICTURE_SIZES)
     write_edit_pipeline(root / "edit", shapes.tiny())
     write_diffusers_model(root / "transformer-2511", "transformer", shapes.tiny_transformer_2511())
+    write_diffusers_model(root / "transformer-deep", "transformer", shapes.tiny_deep_transformer())
     write_lora(root / "edit/transformer", root / "lora.safetensors")
     write_controller(root / "qwen3-vl", shapes.tiny(), partial(save_random, max_shard_size="800KB"))
     for name, config in shapes.tiny_text_models().items():

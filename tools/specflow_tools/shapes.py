@@ -120,6 +120,10 @@ def tiny_transformer_2511() -> Json:
     return mmdit(layers=2, heads=2, axes=[4, 14, 14], text_width=64) | {"zero_cond_t": True}
 
 
+def tiny_deep_transformer() -> Json:
+    return mmdit(layers=6, heads=1, axes=[4, 14, 14], text_width=64)
+
+
 def tiny_text_models() -> dict[str, Json]:
     qwen2 = decoder(width=64, mlp=44, layers=2, heads=2, kv_heads=1, theta=1e3)
     qwen3 = decoder(width=24, mlp=52, layers=2, heads=2, kv_heads=1, theta=1e6, head_dim=128, tie_word_embeddings=True)

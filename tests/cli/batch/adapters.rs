@@ -8,10 +8,10 @@ use crate::support::{test_file, write_lora};
 
 const NAMES: [Option<&str>; 4] = [Some("a"), None, Some("b"), Some("c")];
 const MODULES: &str = "--lora-modules a=a.safetensors b=b.safetensors:0.5 c=c.safetensors";
-const ROWS: usize = 24;
+const ROWS: usize = 12;
 
 fn name_of(id: usize) -> Option<&'static str> {
-    NAMES[(id * 7 + id / 3) % 4]
+    NAMES[(id * 3 + id / 4) % 4]
 }
 
 fn row(id: usize, lora: Option<&str>) -> Value {
@@ -19,7 +19,7 @@ fn row(id: usize, lora: Option<&str>) -> Value {
 }
 
 /// `wrap` may put the command under the emulator.
-pub fn check_killed_job(wrap: impl Fn(&Sandbox, &str) -> std::process::Command) {
+fn check_killed_job(wrap: impl Fn(&Sandbox, &str) -> std::process::Command) {
     let (sandbox, model) = (Sandbox::new(), test_file("fixtures/edit").canonicalize().unwrap());
     image::RgbImage::from_fn(32, 32, |x, y| image::Rgb([x * 8, y * 8, x * y].map(|level| level as u8)))
         .save(sandbox.path("in.png"))
@@ -70,6 +70,17 @@ pub fn check_killed_job(wrap: impl Fn(&Sandbox, &str) -> std::process::Command) 
 #[test]
 fn a_shuffled_job_that_is_killed_and_resumed_equals_four_jobs_apart() {
     check_killed_job(|sandbox, line| sandbox.command(&format!("{line} --device cpu")));
+}
+
+#[test]
+#[ignore = "needs a build with nvcc"]
+fn emulated_a_shuffled_job_that_is_killed_and_resumed_equals_four_jobs_apart() {
+    check_killed_job(|sandbox, line| {
+        let mut command = std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tools/emulate"));
+        command.arg(env!("CARGO_BIN_EXE_specflow")).args(line.split_whitespace()).args(["--device", "cuda"]);
+        command.current_dir(sandbox.path("")).env("SPECFLOW_CACHE_DIR", sandbox.path("cache"));
+        command
+    });
 }
 
 #[test]

@@ -57,7 +57,7 @@ fn sandbox_with_bad_rows() -> (Sandbox, Vec<&'static str>) {
         (quick_row(1.5), "custom_id must be"),
         (json!([1]), "not one JSON object"),
         (with(quick_row(1), "stpes", 3), r#"unknown fields ["stpes"]"#),
-        (with(quick_row(2), "steps", "3"), "bad steps: invalid type"),
+        (with(quick_row(2), "steps", "3"), "bad `steps`: invalid type"),
         (with(quick_row(3), "steps", 0), "steps is 0"),
         (with(quick_row(4), "level", "SFF\nFFF"), "bad level"),
         (json!({"custom_id": 5}), "a level or an image"),
