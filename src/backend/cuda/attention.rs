@@ -130,7 +130,7 @@ pub(super) fn decode_attention(
     let (held, scratch) = context.split_scratch.take();
     let memory = match scratch.upgrade() {
         Some(memory) if held == words => memory,
-        _ => Rc::new(Allocation::zeroed(&context.stream, 4 * (words[0] + words[1]).max(1))?),
+        _ => Rc::new(Allocation::zeroed(context.stream, 4 * (words[0] + words[1]).max(1))?),
     };
     context.split_scratch.replace((words, Rc::downgrade(&memory)));
     let (arrivals, partials) = (memory.address(), memory.address() + 4 * words[0] as u64);
