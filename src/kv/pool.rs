@@ -70,7 +70,7 @@ impl Pages {
     }
 
     /// Gives a held page a name that no page has, and returns its serial.
-    pub fn christen(&mut self, page: i32, name: Name) -> u64 {
+    pub fn give_name(&mut self, page: i32, name: Name) -> u64 {
         self.forget(page);
         self.clock += 1;
         self.pages[page as usize].name = Some((name, self.clock));

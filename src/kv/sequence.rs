@@ -115,7 +115,7 @@ impl Sequence {
     pub fn publish(&self) {
         let mut pool = self.pool.0.borrow_mut();
         text_pages(&self.keys).zip(&self.pages).fold(self.root, |before, (tokens, &page)| {
-            pool.find(&(before, tokens)).map_or_else(|| pool.christen(page, (before, tokens)), |(_, serial)| serial)
+            pool.find(&(before, tokens)).map_or_else(|| pool.give_name(page, (before, tokens)), |(_, serial)| serial)
         });
     }
 }
