@@ -7,11 +7,8 @@ use std::collections::VecDeque;
 use image::RgbImage;
 use itertools::Itertools;
 
-use super::dice::Dice;
-use super::judge::NO_PATH;
-use super::level::{Direction, Kind, Level, Task};
-use super::rules::{Action, Printer, State};
 use super::tiles::Marks;
+use super::{Action, Dice, Direction, Kind, Level, NO_PATH, Printer, State};
 
 const SEARCH_CELLS: usize = 6;
 const DRAWN_MOVES: usize = 4;
@@ -89,11 +86,7 @@ impl<'a> Board<'a> {
     }
 
     fn target(&self) -> Kind {
-        match (self.level.task(), self.state.printer) {
-            (Task::Room, Printer::Untouched) => Kind::Printer,
-            (Task::Room, _) => Kind::Table,
-            _ => Kind::Goal,
-        }
+        self.level.task().definition().target(self.state.printer)
     }
 
     /// Of equally short ways a cell takes the first of up, down, left and right, so that a model can learn which.
@@ -156,6 +149,24 @@ impl<'a> Board<'a> {
             self.trail[next.place][direction.opposite() as usize] = true;
         }
         self.state = next;
+    }
+
+    /// Random moves that do not cross the route.
+    fn wander(&self, dice: &mut Dice) -> Vec<Direction> {
+        let wanted = if dice.chance(1.0 / 3.0) { 1 + dice.below(DRAWN_MOVES) } else { DRAWN_MOVES };
+        let (mut board, mut moves) = (self.clone(), Vec::new());
+        while moves.len() < wanted && !self.level.is_solved(board.state) {
+            let is_new = |next: State| !board.trail[next.place].contains(&true);
+            let open: Vec<_> =
+                Direction::ALL.into_iter().filter(|&way| board.step(board.state, way).is_some_and(is_new)).collect();
+            if open.is_empty() {
+                break;
+            }
+            let direction = dice.pick(&open);
+            board.act(Action::Move(direction));
+            moves.push(direction);
+        }
+        moves
     }
 
     pub fn draw(&self) -> RgbImage {
@@ -231,26 +242,6 @@ impl<'a> Hop<'a> {
             drawing => drawing,
         };
         Self { before, deed: detour.unwrap_or(deed) }
-    }
-}
-
-impl Board<'_> {
-    /// Random moves that do not cross the route.
-    fn wander(&self, dice: &mut Dice) -> Vec<Direction> {
-        let wanted = if dice.chance(1.0 / 3.0) { 1 + dice.below(DRAWN_MOVES) } else { DRAWN_MOVES };
-        let (mut board, mut moves) = (self.clone(), Vec::new());
-        while moves.len() < wanted && !self.level.is_solved(board.state) {
-            let is_new = |next: State| !board.trail[next.place].contains(&true);
-            let open: Vec<_> =
-                Direction::ALL.into_iter().filter(|&way| board.step(board.state, way).is_some_and(is_new)).collect();
-            if open.is_empty() {
-                break;
-            }
-            let direction = dice.pick(&open);
-            board.act(Action::Move(direction));
-            moves.push(direction);
-        }
-        moves
     }
 }
 

@@ -9,8 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use image::RgbImage;
 use walkdir::WalkDir;
 
-use super::level::Level;
-use super::{Ends, NoLevel, Reading, text};
+use super::{Ends, Level, NoLevel, Reading, text};
 use crate::picture;
 use crate::signature::refuse_unreadable;
 

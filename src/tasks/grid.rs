@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::level::Level;
+use super::Level;
 use super::tiles::{STRIP, TILE};
 
 /// As a share of the pitch.

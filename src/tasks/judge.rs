@@ -2,8 +2,7 @@
 
 use serde::Serialize;
 
-use super::level::{Level, Task};
-use super::rules::{Action, Fault, Printer, State};
+use super::{Action, Fault, Level, State};
 
 /// How much of an unknown action a reason quotes.
 const QUOTED_CHARACTERS: usize = 24;
@@ -50,13 +49,13 @@ impl Level {
     }
 
     pub fn has_solution(&self) -> bool {
-        self.explore().order.iter().any(|&state| self.is_solved(state))
+        self.explore().0.iter().any(|&state| self.is_solved(state))
     }
 
     pub(super) fn replay(&self, plan: &[String]) -> Replay {
         let (mut steps, mut last, mut fault) = (Vec::new(), self.first_state(), None);
         for word in plan {
-            if self.task() == Task::Lake && self.is_solved(last) {
+            if self.task().facts().stops_when_solved && self.is_solved(last) {
                 break;
             }
             let action = Action::parse(word);
@@ -80,20 +79,11 @@ impl Level {
             let word: String = plan[count].trim().escape_debug().take(QUOTED_CHARACTERS).collect();
             return format!("step {} ({word}) {fault}", count + 1);
         }
-        let plural = if count == 1 { "" } else { "s" };
-        match (self.task(), replay.last.printer) {
-            _ if plan.is_empty() => "the plan is empty".into(),
-            (Task::Room, Printer::Untouched) => "never picked up the printer".into(),
-            (Task::Room, Printer::Carried) => "never put the printer on the table".into(),
-            (Task::Room, Printer::OnTable) => "never switched the printer on".into(),
-            (Task::Room, Printer::SwitchedOn) => format!("installed the printer in {count} actions"),
-            _ if replay.solved => format!("reached the goal in {count} move{plural}"),
-            _ => format!("ended off the goal after {count} move{plural}"),
-        }
+        if plan.is_empty() { "the plan is empty".into() } else { self.task().definition().outcome(replay) }
     }
 
     fn prefix_credit(&self, replay: &Replay) -> f64 {
-        let Exploration { order, depth } = self.explore();
+        let (order, depth) = self.explore();
         let Some(shortest) = order.iter().find(|&&state| self.is_solved(state)).and_then(|end| depth[end.index()])
         else {
             return 0.0;
@@ -115,7 +105,8 @@ impl Level {
         Action::all().filter_map(move |action| self.act(state, action).ok())
     }
 
-    fn explore(&self) -> Exploration {
+    /// Every state that can be reached, in breadth-first order, and the fewest steps to each by its index.
+    fn explore(&self) -> (Vec<State>, Vec<Option<usize>>) {
         let mut order = vec![self.first_state()];
         let mut depth = vec![None; self.cells.len() * State::PER_CELL];
         depth[order[0].index()] = Some(0);
@@ -129,12 +120,6 @@ impl Level {
                 }
             }
         }
-        Exploration { order, depth }
+        (order, depth)
     }
-}
-
-/// Every state that can be reached, in breadth-first order, and the fewest steps to each by its index.
-struct Exploration {
-    order: Vec<State>,
-    depth: Vec<Option<usize>>,
 }

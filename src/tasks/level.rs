@@ -1,63 +1,11 @@
 //! A level's cells, and the checks that every level passes however it was made.
 
-use std::fmt;
-
 use anyhow::{Result, bail, ensure};
-use serde::{Deserialize, Serialize};
+
+use super::Task;
 
 /// The most cells along either side of a level.
 pub const MAX_SIDE: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Task {
-    /// Walk between walls to the goal
-    Maze,
-    /// FrozenLake: reach the goal and avoid the holes
-    Lake,
-    /// MiniBehavior: carry the printer to the table and switch it on
-    Room,
-}
-
-impl Task {
-    pub const ALL: [Self; 3] = [Self::Maze, Self::Lake, Self::Room];
-
-    /// The question that the nano model was trained on for this task.
-    pub fn query(self) -> &'static str {
-        match self {
-            Self::Maze => "Find a path through the maze to the goal.",
-            Self::Lake => "Cross the lake to the goal and avoid the holes.",
-            Self::Room => "Put the printer on the table and switch it on.",
-        }
-    }
-
-    /// The task's kinds of cell, with their letters in its canonical text.
-    pub(super) fn legend(self) -> &'static [(char, Kind)] {
-        match self {
-            Self::Maze => &[(' ', Kind::Floor), ('S', Kind::Start), ('E', Kind::Goal)],
-            Self::Lake => &[('S', Kind::Start), ('F', Kind::Floor), ('H', Kind::Hole), ('G', Kind::Goal)],
-            Self::Room => &[('.', Kind::Floor), ('S', Kind::Start), ('P', Kind::Printer), ('T', Kind::Table)],
-        }
-    }
-
-    pub(super) fn letter(self, kind: Kind) -> Option<char> {
-        self.legend().iter().find(|entry| entry.1 == kind).map(|entry| entry.0)
-    }
-
-    pub(super) fn kind(self, letter: char) -> Option<Kind> {
-        self.legend().iter().find(|entry| entry.0.eq_ignore_ascii_case(&letter)).map(|entry| entry.1)
-    }
-}
-
-impl fmt::Display for Task {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            Self::Maze => "maze",
-            Self::Lake => "lake",
-            Self::Room => "room",
-        })
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
@@ -70,15 +18,8 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Floor => "floor",
-            Self::Start => "start",
-            Self::Hole => "hole",
-            Self::Goal => "goal",
-            Self::Printer => "printer",
-            Self::Table => "table",
-        }
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
     }
 }
 
@@ -152,10 +93,10 @@ impl Level {
             let (row, col) = (place / cols, place % cols);
             ensure!(task.letter(cell.kind).is_some(), "{}: a {task} cannot hold a {}", locate(row), cell.kind.name());
             let is_open_edge = (row == 0 && !cell.wall_above) || (col == 0 && !cell.wall_left);
-            ensure!(task != Task::Maze || !is_open_edge, "{}: the maze's outer wall has a gap", locate(row));
+            ensure!(!task.facts().has_walls || !is_open_edge, "{}: the {task}'s outer wall has a gap", locate(row));
         }
         let mut start = 0;
-        for &(_, kind) in task.legend().iter().filter(|entry| !matches!(entry.1, Kind::Floor | Kind::Hole)) {
+        for &(_, kind) in task.facts().legend.iter().filter(|entry| !matches!(entry.1, Kind::Floor | Kind::Hole)) {
             let mut places = (0..cells.len()).filter(|&place| cells[place].kind == kind);
             let Some(first) = places.next() else { bail!("{}: the {task} has no {}", locate(0), kind.name()) };
             if let (Kind::Start | Kind::Printer, Some(second)) = (kind, places.next()) {
@@ -180,13 +121,9 @@ impl Level {
         self.cols
     }
 
-    pub(super) fn beside(&self, place: usize, direction: Direction) -> Option<usize> {
-        direction.step(place, self.rows(), self.cols)
-    }
-
     /// The neighbouring cell, unless a wall is in the way.
     pub(super) fn through(&self, place: usize, direction: Direction) -> Option<usize> {
-        self.beside(place, direction).filter(|&next| {
+        direction.step(place, self.rows(), self.cols).filter(|&next| {
             let owner = self.cells[next.max(place)];
             !if direction.is_vertical() { owner.wall_above } else { owner.wall_left }
         })

@@ -6,11 +6,15 @@ mod files;
 mod generate;
 mod grid;
 mod judge;
+mod lake;
 mod level;
+mod maze;
 mod recognise;
+mod room;
 mod route;
 mod rules;
 mod show;
+mod task;
 mod text;
 mod tiles;
 
@@ -20,5 +24,11 @@ pub use files::{Content, Folder, MAX_FILE_BYTES, read_content, read_file, read_f
 pub use generate::{Family, Size, Split};
 pub use grid::Grid;
 pub use judge::{Verdict, says_no_path};
-pub use level::{Level, MAX_SIDE, Task};
+pub use level::{Level, MAX_SIDE};
 pub use recognise::{Ends, NoLevel, Position, Reading};
+pub use task::Task;
+
+use judge::{NO_PATH, Replay};
+use level::{Cell, Direction, Kind, check_side};
+use rules::{Action, Fault, Printer, State};
+use task::{Definition, Facts};

@@ -8,9 +8,8 @@ use image::{Rgb, RgbImage};
 use itertools::{Itertools, iproduct};
 
 use super::grid::{Grid, Span, around, mean, median, middle, part};
-use super::level::{Direction, Kind, Level, Task};
-use super::rules::Action;
 use super::tiles::AGENT;
+use super::{Action, Direction, Level};
 
 /// How much redder than the background a line must be. Ours is 205 redder, and a table blurs about 30 into a strip.
 const LEAST_REDNESS: f32 = 55.0;
@@ -24,16 +23,12 @@ impl Level {
     }
 
     /// Reads the route on any picture of the level, whose cells lie on `grid`.
-    /// A room's plan also has `pick` where the line is first beside the printer, and `drop toggle` at its end.
     pub fn read_route_on(&self, picture: &RgbImage, grid: Grid) -> Vec<String> {
         let steps = Ink::new(picture, grid).map_or_else(Vec::new, |ink| ink.follow(self.start));
         let mut actions: Vec<Action> = steps.iter().map(|step| Action::Move(step.direction)).collect();
-        if self.task() == Task::Room && !steps.is_empty() {
-            let mut places = std::iter::once(self.start).chain(steps.iter().map(|step| step.to));
-            if let Some(moves) = places.position(|place| self.is_beside(place, Kind::Printer)) {
-                actions.insert(moves, Action::Pick);
-            }
-            actions.extend([Action::Drop, Action::Toggle]);
+        if !steps.is_empty() {
+            let places = std::iter::once(self.start).chain(steps.iter().map(|step| step.to)).collect_vec();
+            self.task().definition().complete_route(self, &places, &mut actions);
         }
         actions.into_iter().map(|action| action.word().into()).collect()
     }

@@ -1,6 +1,6 @@
 //! What one action does. Replaying a plan and searching a level both go through [`Level::act`].
 
-use super::level::{Direction, Kind, Level, Task};
+use super::{Direction, Kind, Level};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
@@ -18,10 +18,7 @@ impl Action {
     /// The canonical spelling.
     pub fn word(self) -> &'static str {
         match self {
-            Self::Move(Direction::Up) => "U",
-            Self::Move(Direction::Down) => "D",
-            Self::Move(Direction::Left) => "L",
-            Self::Move(Direction::Right) => "R",
+            Self::Move(direction) => ["U", "D", "L", "R"][direction as usize],
             Self::Pick => "pick",
             Self::Drop => "drop",
             Self::Toggle => "toggle",
@@ -71,38 +68,10 @@ impl Level {
     }
 
     pub(super) fn act(&self, state: State, action: Action) -> Result<State, Fault> {
-        let (needed, fault, printer) = match (action, state.printer) {
-            (Action::Move(direction), _) => return Ok(State { place: self.walk(state, direction)?, ..state }),
-            _ if self.task() != Task::Room => return Err("works only in a room"),
-            (Action::Pick, Printer::Untouched) => (Kind::Printer, "is not beside the printer", Printer::Carried),
-            (Action::Drop, Printer::Carried) => (Kind::Table, "is not beside the table", Printer::OnTable),
-            (Action::Toggle, Printer::OnTable) => (Kind::Table, "is not beside the table", Printer::SwitchedOn),
-            (Action::Pick, _) => return Err("picks the printer up a second time"),
-            (Action::Drop, _) => return Err("has nothing to drop"),
-            (Action::Toggle, Printer::SwitchedOn) => return Err("switches the printer off again"),
-            (Action::Toggle, _) => return Err("comes before the printer is on the table"),
-        };
-        if self.is_beside(state.place, needed) { Ok(State { printer, ..state }) } else { Err(fault) }
-    }
-
-    pub(super) fn is_beside(&self, place: usize, kind: Kind) -> bool {
-        let mut neighbours = Direction::ALL.into_iter().filter_map(|direction| self.beside(place, direction));
-        neighbours.any(|neighbour| self.cells[neighbour].kind == kind)
-    }
-
-    fn walk(&self, state: State, direction: Direction) -> Result<usize, Fault> {
-        let Some(next) = self.through(state.place, direction) else {
-            return match self.task() {
-                Task::Maze => Err("walks into a wall"),
-                Task::Lake => Ok(state.place),
-                Task::Room => Err("walks off the grid"),
-            };
-        };
-        match self.cells[next].kind {
-            Kind::Hole => Err("walks into a hole"),
-            Kind::Table => Err("walks into the table"),
-            Kind::Printer if state.printer == Printer::Untouched => Err("walks into the printer"),
-            _ => Ok(next),
-        }
+        let task = self.task().definition();
+        Ok(match action {
+            Action::Move(way) => State { place: task.walk(self, state, self.through(state.place, way))?, ..state },
+            _ => State { printer: task.handle(self, state, action)?, ..state },
+        })
     }
 }

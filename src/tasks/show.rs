@@ -2,8 +2,10 @@
 
 use std::fmt;
 
-use super::level::{Direction, Kind, Level, Task};
-use super::rules::Action;
+use super::{Action, Direction, Kind, Level, Printer};
+
+/// In the order of [`Direction::ALL`].
+const ARROWS: [char; 4] = ['^', 'v', '<', '>'];
 
 /// The canonical text, which parses back to the level. Every row ends in a newline.
 impl fmt::Display for Level {
@@ -31,7 +33,7 @@ impl Level {
         let (spot, mark) = match replay.fault {
             Some((Some(Action::Move(direction)), _)) => (sheet.leave(place, direction), '!'),
             _ if !replay.solved => (end, '!'),
-            _ if self.task() == Task::Room => (end, '@'),
+            _ if replay.last.printer == Printer::SwitchedOn => (end, '@'),
             _ => return sheet.into_text(),
         };
         sheet.characters[spot] = mark;
@@ -39,34 +41,26 @@ impl Level {
     }
 }
 
-fn arrow(direction: Direction) -> char {
-    match direction {
-        Direction::Up => '^',
-        Direction::Down => 'v',
-        Direction::Left => '<',
-        Direction::Right => '>',
-    }
-}
-
 /// A level's characters, row by row. A maze has a character for each wall between those for its cells.
 struct Sheet<'a> {
     level: &'a Level,
+    has_walls: bool,
     width: usize,
     characters: Vec<char>,
 }
 
 impl<'a> Sheet<'a> {
     fn new(level: &'a Level) -> Self {
-        let is_maze = level.task() == Task::Maze;
-        let [height, width] = [level.rows(), level.cols()].map(|side| if is_maze { 2 * side + 1 } else { side });
-        let mut sheet = Self { level, width, characters: vec!['#'; height * width] };
+        let has_walls = level.task().facts().has_walls;
+        let [height, width] = [level.rows(), level.cols()].map(|side| if has_walls { 2 * side + 1 } else { side });
+        let mut sheet = Self { level, has_walls, width, characters: vec!['#'; height * width] };
         for (place, cell) in level.cells.iter().enumerate() {
             let spot = sheet.spot(place);
             sheet.characters[spot] = level.task().letter(cell.kind).expect("a level holds only its task's cells");
-            if is_maze && !cell.wall_above {
+            if has_walls && !cell.wall_above {
                 sheet.characters[spot - width] = ' ';
             }
-            if is_maze && !cell.wall_left {
+            if has_walls && !cell.wall_left {
                 sheet.characters[spot - 1] = ' ';
             }
         }
@@ -75,7 +69,7 @@ impl<'a> Sheet<'a> {
 
     fn spot(&self, place: usize) -> usize {
         let (row, col) = (place / self.level.cols(), place % self.level.cols());
-        if self.level.task() == Task::Maze { (2 * row + 1) * self.width + 2 * col + 1 } else { place }
+        if self.has_walls { (2 * row + 1) * self.width + 2 * col + 1 } else { place }
     }
 
     /// Draws a move out of a cell, and returns the spot next to it, or its own at the edge.
@@ -83,10 +77,10 @@ impl<'a> Sheet<'a> {
         let spot = self.spot(place);
         let next = direction.step(spot, self.characters.len() / self.width, self.width).unwrap_or(spot);
         if self.level.cells[place].kind == Kind::Floor {
-            self.characters[spot] = arrow(direction);
+            self.characters[spot] = ARROWS[direction as usize];
         }
-        if self.level.task() == Task::Maze {
-            self.characters[next] = arrow(direction);
+        if self.has_walls {
+            self.characters[next] = ARROWS[direction as usize];
         }
         next
     }

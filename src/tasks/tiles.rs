@@ -4,8 +4,7 @@ use std::collections::HashMap;
 
 use image::{GenericImage, Rgb, RgbImage};
 
-use super::level::{Cell, Direction, Kind, Level, Task};
-use super::rules::Printer;
+use super::{Cell, Direction, Kind, Level, Printer};
 
 /// One cell is one block of the flow's DCT.
 pub(super) const TILE: usize = 8;
@@ -58,7 +57,7 @@ impl Level {
 
     /// The level's walls, around what `content` puts in each cell.
     pub(super) fn draw_with(&self, content: impl Fn(usize) -> (Kind, Marks)) -> RgbImage {
-        let (side, in_maze) = (TILE as u32, self.task() == Task::Maze);
+        let (side, in_maze) = (TILE as u32, self.task().facts().has_walls);
         let mut picture = RgbImage::new(self.cols() as u32 * side, self.rows() as u32 * side);
         // Even a large level has few different tiles.
         let mut tiles = HashMap::new();

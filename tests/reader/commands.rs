@@ -39,7 +39,7 @@ fn a_start_is_named_by_a_flag_or_in_a_row() {
     let (sandbox, mut picture) = (Sandbox::new(), PLAIN.walls(&level(MAZE), &[]));
     PLAIN.mark(&mut picture, &level(MAZE), RED, [0, 160, 0]);
     save(&sandbox, "maze.png", &picture);
-    sandbox.run("solve maze.png").assert_refused(&["row 1, column 1", "--start"]);
+    sandbox.run("solve maze.png").assert_refused(&["row 1, column 1", "`start`"]);
     sandbox.run("solve lake.txt --start 1,1").assert_refused(&["only for a picture"]);
     assert_eq!(sandbox.run("solve maze.png --start 1,1 --max-hops 1 --json").json(1)["reading"]["level"], MAZE);
     assert_eq!(sandbox.run("eval maze.png --goal 3,4 --max-hops 1 --json").json(0)["pictures_read"], 1);

@@ -54,7 +54,7 @@ fn marks_that_could_be_either_are_settled_by_naming_one() {
 fn gaps_that_could_be_either_are_settled_likewise() {
     let maze = MAZE.replace('E', " ").replacen("#   #\n", "#  E#\n", 1);
     let picture = PLAIN.walls(&level(&maze), &[(0, 1), (7, 0)]);
-    assert_refused(read(&picture, None, None), "say which with --start");
+    assert_refused(read(&picture, None, None), "say which by giving `start`");
     assert_eq!(read(&picture, Some([1, 1]), None), Ok(level(&maze)));
     assert_refused(read(&PLAIN.walls(&level(&maze), &[(0, 1), (7, 6)]), Some([1, 1]), Some([1, 1])), "a start is");
 }

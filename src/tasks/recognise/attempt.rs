@@ -1,7 +1,7 @@
 //! Reading a picture on one grid and in one style.
 
-use anyhow::{Result, bail, ensure};
-use itertools::iproduct;
+use anyhow::{Context, Result, bail, ensure};
+use itertools::{Itertools, iproduct};
 
 use super::canvas::{Canvas, distance};
 use super::cells::{self, Palette};
@@ -9,7 +9,7 @@ use super::edges::{Edge, Gauge};
 use super::ends::{Ends, Mark, Position};
 use super::styles::{Content, Look, Style};
 use crate::tasks::grid::{Grid, Span, mean, median};
-use crate::tasks::level::{Cell, Direction, Kind, Level, Task};
+use crate::tasks::{Cell, Direction, Kind, Level, Task};
 
 /// In luma, between a printed maze's walls and its paper.
 const LEAST_CONTRAST: f32 = 20.0;
@@ -28,6 +28,8 @@ const FRAIL_LINE: f32 = 2.5;
 /// The fewest clear cells that make a picture a level, if it has a doubt or no known sprites.
 const FEWEST_CELLS: usize = 6;
 
+/// In the order of [`Direction::ALL`].
+const SIDES: [&str; 4] = ["above", "below", "to the left of", "to the right of"];
 const BARE: Option<Content> = Some(Content::Cell(Kind::Floor));
 
 /// What speaks for a reading, from the weakest.
@@ -222,7 +224,8 @@ fn assemble(style: &Style, grid: &Grid, contents: &[Option<Content>], walls: &Wa
             _ => marks.push((place, None)),
         }
     }
-    let describe = |edge: &Edge| format!("{} the cell at {}", beside(edge.side), Position::of(edge.place, cols));
+    let describe =
+        |edge: &Edge| format!("{} the cell at {}", SIDES[edge.side as usize], Position::of(edge.place, cols));
     let mut gaps = Vec::new();
     for (edge, wall) in walls {
         match *wall {
@@ -245,19 +248,8 @@ fn assemble(style: &Style, grid: &Grid, contents: &[Option<Content>], walls: &Wa
         marks.extend(gaps.iter().map(|gap| (gap.place, role(gap))));
     }
     ends.settle(marks, &mut cells, cols, is_maze)?;
-    let task = match is_maze {
-        true => Task::Maze,
-        false if cells.iter().any(|cell| matches!(cell.kind, Kind::Printer | Kind::Table)) => Task::Room,
-        false => Task::Lake,
-    };
+    let holds_all = |task: &Task| cells.iter().all(|cell| task.letter(cell.kind).is_some());
+    let alike = Task::ALL.into_iter().filter(|task| task.facts().has_walls == is_maze);
+    let task = alike.find_or_last(holds_all).context("no task looks like this")?;
     Level::new(task, cols, cells, |row| format!("row {}", row + 1))
-}
-
-fn beside(side: Direction) -> &'static str {
-    match side {
-        Direction::Up => "above",
-        Direction::Down => "below",
-        Direction::Left => "to the left of",
-        Direction::Right => "to the right of",
-    }
 }

@@ -3,7 +3,7 @@
 use super::canvas::{Canvas, distance};
 use super::styles::{Content, Look, REGIONS, Style};
 use crate::tasks::grid::{Grid, median, part};
-use crate::tasks::level::{Direction, Kind};
+use crate::tasks::{Direction, Kind};
 
 /// How far a cell may be from its sprite, as a share of that sprite's distance from the floor.
 const MOST_ERROR: f32 = 0.45;

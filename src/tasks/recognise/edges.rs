@@ -3,8 +3,8 @@
 use itertools::iproduct;
 
 use super::canvas::Canvas;
+use crate::tasks::Direction;
 use crate::tasks::grid::{Axis, Grid, Span, around, median, middle, overlap, part};
-use crate::tasks::level::Direction;
 
 /// The stretches of a cell's side that are measured apart, so that half a wall is neither a wall nor an opening.
 const PARTS: [Span; 3] = [0.2..0.4, 0.4..0.6, 0.6..0.8];

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::tasks::level::{Cell, Kind};
+use crate::tasks::{Cell, Kind};
 
 /// A cell's row and column, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,12 +76,12 @@ impl Ends {
             marks.iter().filter(|mark| mark.1.is_none()).map(|mark| Position::of(mark.0, cols)).collect();
         match unknown[..] {
             [first, second] if is_maze && was_a_pair => {
-                bail!("the start may be at {first} or at {second}: say which with --start")
+                bail!("the start may be at {first} or at {second}: say which by giving `start`")
             }
             [first, ..] => bail!("cannot tell what the cell at {first} holds"),
             [] => ensure!(
                 !marks.is_empty() || unnamed.len() < 2,
-                "the picture shows no start and no goal: give them with --start and --goal"
+                "the picture shows no start and no goal: give `start` and `goal`"
             ),
         }
         for (place, role) in marks {

@@ -6,8 +6,8 @@ use itertools::{Itertools, iproduct};
 
 use super::canvas::{Canvas, colour, distance};
 use super::styles::Style;
+use crate::tasks::MAX_SIDE;
 use crate::tasks::grid::{Axis, Grid, Span, overlap};
-use crate::tasks::level::MAX_SIDE;
 
 /// How many sizes of maze are tried. In a small one the outer walls can make too coarse a grid fit best.
 const MAZE_SIZES: usize = 3;

@@ -24,8 +24,7 @@ use self::canvas::Canvas;
 pub use self::ends::{Ends, Position};
 use self::lines::Profiles;
 use self::styles::STYLES;
-use super::grid::Grid;
-use super::level::{Level, MAX_SIDE};
+use super::{Grid, Level, MAX_SIDE};
 
 /// A larger picture is shrunk first. The largest level still has 32 pixels a cell.
 const LARGEST_SIDE: u32 = 2048;

@@ -6,8 +6,8 @@ use itertools::iproduct;
 
 use super::canvas::{Colour, colour};
 use crate::tasks::grid::Span;
-use crate::tasks::level::{Direction, Kind};
 use crate::tasks::tiles::{FLOOR, GRID_LINE, STRIP, TILE, WALL, arrow_pixel, tile_pixel};
+use crate::tasks::{Direction, Kind};
 
 /// The shares of a cell's interior, along each side, whose mean colours tell what it holds.
 pub(super) const REGIONS: [Span; 2] = [1.0 / 3.0..2.0 / 3.0, 0.1..0.9];

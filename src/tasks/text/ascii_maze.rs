@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::{DELIMITERS, Line, QUOTES, check_drawn_side, common_width, is_separator};
-use crate::tasks::level::{Cell, Kind, Level, Task};
+use crate::tasks::{Cell, Kind, Level, Task};
 
 pub(super) fn parse(lines: &[Line]) -> Result<Level> {
     check_drawn_side(lines.len(), &lines[0])?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::{Line, words};
-use crate::tasks::level::{Cell, Direction, Kind, Level, Task, check_side};
+use crate::tasks::{Cell, Direction, Kind, Level, Task, check_side};
 
 const NORTH: usize = 1;
 const SOUTH: usize = 2;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Line;
-use crate::tasks::level::{Cell, Kind, Level, Task, check_side};
+use crate::tasks::{Cell, Kind, Level, Task, check_side};
 
 const NO_HOLES: &str = "there is no holes in this map";
 const SUBJECTS: [(&str, Kind); 3] = [("the player", Kind::Start), ("the hole", Kind::Hole), ("the goal", Kind::Goal)];

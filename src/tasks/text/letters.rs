@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::resemble::resembles_row;
 use super::{DELIMITERS, Line, assemble, is_separator, words};
-use crate::tasks::level::{Cell, Level, Task, check_side};
+use crate::tasks::{Cell, Level, Task, check_side};
 
 pub(super) fn parse(lines: &[Line]) -> Result<Level> {
     check_side(lines.len(), &lines[0].to_string())?;
@@ -21,7 +21,7 @@ fn parse_row(task: Task, line: &Line) -> Result<Vec<Cell>> {
             if !resembles_row(line.text) {
                 return format!("{line}: unknown character {letter:?}: this line is not part of a level in any format");
             }
-            let legend: Vec<String> = task.legend().iter().map(|entry| entry.0.to_string()).collect();
+            let legend: Vec<String> = task.facts().legend.iter().map(|entry| entry.0.to_string()).collect();
             format!("{line}: unknown character {letter:?} in a {task}, whose cells are {}", legend.join(" "))
         })
     };

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::{Line, QUOTES, check_drawn_side, parse_rows};
-use crate::tasks::level::Level;
+use crate::tasks::Level;
 
 /// Whether a list starts on this line, alone or after something like `desc =`.
 pub(super) fn opens(text: &str) -> bool {

@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 pub(super) use resemble::resembles_level;
 
-use super::level::{Cell, Level, MAX_SIDE, Task, check_side};
+use super::{Cell, Level, MAX_SIDE, Task, check_side};
 
 /// What people and spreadsheets put between cells, besides spaces.
 const DELIMITERS: [char; 3] = [',', ';', '|'];

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::resemble::resembles_row;
 use super::{Line, is_separator, words};
-use crate::tasks::level::{Level, Task};
+use crate::tasks::{Level, Task};
 
 const FENCE: &str = "```";
 /// The names of languages that look like a row of cells.

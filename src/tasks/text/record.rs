@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::{Line, letters};
-use crate::tasks::level::{Cell, Kind, Level, Task, check_side};
+use crate::tasks::{Cell, Kind, Level, Task, check_side};
 
 #[derive(Deserialize)]
 struct Record {

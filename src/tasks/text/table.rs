@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::prose::is_prose;
 use super::{Line, assemble, words};
-use crate::tasks::level::{Cell, Kind, Level, Task, check_side};
+use crate::tasks::{Cell, Kind, Level, Task, check_side};
 
 /// Whether the line starts with a table's first column label or with a row label.
 pub(super) fn is_part(text: &str) -> bool {
