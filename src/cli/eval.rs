@@ -40,13 +40,16 @@ pub struct Arguments {
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     count: u32,
     /// Keep each level that the model gets wrong in DIR/levels, and its film strip in DIR/film-strips
-    #[arg(long, value_name = "DIR", conflicts_with = "benchmark")]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["benchmark", "data"])]
     out: Option<PathBuf>,
     #[command(flatten)]
     benchmark: BenchmarkFlags,
     /// The most pixels of a picture that the controller sees, with hops or without [default: the model's view_area]
-    #[arg(long, value_name = "PIXELS", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
+    #[arg(long, value_name = "PIXELS", requires = "data", conflicts_with_all = LEVEL_FLAGS)]
     view_area: Option<NonZeroU32>,
+    /// Exit 1 if the success rate or the accuracy is below this, from 0 to 1
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = share)]
+    min_score: f64,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -60,11 +63,15 @@ pub struct Arguments {
 
 const LEVEL_FLAGS: [&str; 6] = ["levels", "task", "size", "count", "unsolvable", "prompt"];
 
+fn share(text: &str) -> Result<f64> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).context("it must be from 0 to 1, such as 0.9")
+}
+
 pub fn one_at_a_time(max_num_seqs: clap::Arg) -> clap::Arg {
     max_num_seqs.default_value("1").help("The most episodes at once on a device; more is faster, but inflates latency")
 }
 
-/// Whether every item was read, and ran without an error.
+/// Whether every item was read, and ran without an error, and the score is high enough.
 pub fn run(arguments: &Arguments) -> Result<bool> {
     match arguments.benchmark.source(arguments.overrides.flow.seed) {
         Some(source) => arguments.run_benchmark(&source),
@@ -77,7 +84,8 @@ impl Arguments {
         let mut levels = match &self.levels {
             Some(path) => Levels::read(path, self.overrides.ends)?,
             None => {
-                let task = self.task.context("give a folder of levels, --task to generate them, or --benchmark")?;
+                let task =
+                    self.task.context("give a folder of levels, --task to generate them, or questions as --data")?;
                 let family = Family { unsolvable: self.unsolvable, ..Family::new(task, self.size) };
                 Levels::generate(family, self.overrides.flow.seed, self.count as usize)?
             }
@@ -95,7 +103,7 @@ impl Arguments {
                 "warning: the score leaves out files that are not read as levels ({count}), such as {first}"
             ));
         }
-        Ok(ran && unread.is_empty())
+        Ok(self.passes(summary.success_rate) && ran && unread.is_empty())
     }
 
     fn run_benchmark(&self, source: &Source) -> Result<bool> {
@@ -104,7 +112,16 @@ impl Arguments {
         question_settings(&model, &self.overrides)?;
         let count = source.check()?;
         let results = source.evaluate(&self.start(&model)?, &self.overrides, &Bar::new(count, "right")?)?;
-        self.report(&results, count, results.error_messages())
+        let ran = self.report(&results, count, results.error_messages())?;
+        Ok(self.passes(results.scores.overall.proportion.accuracy) && ran)
+    }
+
+    fn passes(&self, score: f64) -> bool {
+        let passes = score >= self.min_score;
+        if !passes {
+            tell(format_args!("the score {score:.4} is below --min-score {}", self.min_score));
+        }
+        passes
     }
 
     fn start(&self, model: &Model) -> Result<Runner> {

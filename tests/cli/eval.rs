@@ -46,6 +46,13 @@ fn a_folder_is_summarised_and_its_failures_are_named() {
 }
 
 #[test]
+fn a_score_below_the_minimum_exits_1() {
+    let sandbox = with_folder();
+    sandbox.run("eval levels --min-score 0.75").assert_prints(0, &["3/4"]);
+    sandbox.run("eval levels --min-score 0.76").assert_prints(1, &["3/4"]);
+}
+
+#[test]
 fn a_folders_json_lists_its_failures() {
     let summary = with_folder().run("eval levels --json").json(0);
     assert_fields(&summary, json!({"solved": 3, "count": 4, "success_rate": 0.75, "prefix_credit": 0.75}));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::downloads::{downloads, jpeg};
+use crate::downloads::{downloads, jpeg, lines};
 use crate::sandbox::{Run, Sandbox, assert_fields, assert_in_order, assert_positive};
 use crate::support::test_file;
 
@@ -66,6 +66,24 @@ fn every_answer_is_one_of_the_choices_and_is_scored() {
                 assert!(allowed.split(' ').any(|choice| answer["answer"] == choice), "{answer}");
             }
         }
+    }
+}
+
+#[test]
+fn own_rows_are_asked_of_both_kinds_of_model() {
+    let sandbox = sandbox();
+    let row = |choices: Value, group| json!({"image": "vsr/data/images/0.jpg", "prompt": "Which?", "answer": "left", "choices": choices, "group": group});
+    sandbox.write("rows.jsonl", lines(&[row(json!(["left", "right"]), "closed"), row(Value::Null, "free")]));
+    for model in ["tiny".into(), fixture("qwen3-vl")] {
+        let line = "eval --data rows.jsonl --max-model-len 2048 --json";
+        let run = |flags: &[&str]| Run::of(sandbox.command(line).arg("--model").arg(&model).args(flags));
+        let results = run(&[]).json(0);
+        assert_fields(&results, json!({"benchmark": "custom", "count": 2, "errors": 0, "chance": 0.25}));
+        assert!(["left", "right"].iter().any(|choice| answers(&results)[0]["answer"] == *choice), "{results}");
+        assert_eq!(results["groups"]["free"]["correct"], 0);
+        let run = run(&["--min-score", "0.6"]);
+        assert_eq!(run.json(1)["answers"], results["answers"]);
+        assert_in_order(&run.stderr, &["below --min-score 0.6"]);
     }
 }
 
@@ -134,7 +152,9 @@ fn flags_that_do_not_go_together_are_refused() {
     let sandbox = sandbox();
     for (arguments, cause) in [
         ("--benchmark vsr", "--data"),
-        ("--data vsr", "--benchmark"),
+        ("--data vsr --out failed", "--out"),
+        ("--data vsr --min-score 90", "from 0 to 1"),
+        ("--data vsr --min-score nan", "from 0 to 1"),
         ("--task maze --limit 2", "--limit"),
         ("--benchmark vsr --data vsr --count 2", "--count"),
         ("--benchmark vsr --data vsr --limit 0", "--limit"),

@@ -7,6 +7,7 @@ mod sandbox;
 mod support;
 
 mod asking;
+mod custom;
 mod downloads;
 mod properties;
 mod readers;

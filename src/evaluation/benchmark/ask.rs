@@ -45,7 +45,11 @@ impl fmt::Display for Results {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.scores.fmt(out)?;
         if self.unanswered > 0 {
-            write_measure(out, "unanswered", format_args!("{}, which outgrew --max-model-len", self.unanswered))?;
+            write_measure(
+                out,
+                "unanswered",
+                format_args!("{}, which ended or outgrew the context first", self.unanswered),
+            )?;
         }
         write_measure(out, "picture size", format_args!("{:.3} megapixels on average", self.mean_view_pixels / 1e6))?;
         self.costs.iter().try_for_each(|costs| costs.fmt(out))?;

@@ -5,6 +5,8 @@ use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
 use itertools::{Itertools, iproduct};
 
 use super::{Picture, Source};
@@ -59,11 +61,22 @@ impl PictureRoots {
 }
 
 /// A download without Git LFS has every file, and only a few lines of text in each.
-fn checked_picture(path: PathBuf) -> Result<Picture> {
+pub(super) fn checked_picture(path: PathBuf) -> Result<Picture> {
+    // Opening a pipe could block for good.
+    ensure!(path.is_file(), "there is no picture {}", path.display());
     let mut start = Vec::new();
     File::open(&path)
         .and_then(|file| file.take(SIGNATURE_BYTES).read_to_end(&mut start))
         .with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(picture::has_signature(&start), "{} is not a PNG, JPEG or WebP picture", path.display());
     Ok(Picture::File(path))
+}
+
+/// Takes a data URL or bare base64, which may be wrapped into lines.
+pub(super) fn inline_picture(image: &str) -> Result<Picture> {
+    let payload = image.split_once(";base64,").map_or(image, |(_, payload)| payload);
+    let digits: String = payload.split_ascii_whitespace().collect();
+    let bytes = STANDARD_NO_PAD.decode(digits.trim_end_matches('=')).context("the image is not base64")?;
+    ensure!(picture::has_signature(&bytes), "the image is not a PNG, JPEG or WebP picture");
+    Ok(Picture::Bytes(bytes))
 }

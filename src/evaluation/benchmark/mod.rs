@@ -1,6 +1,7 @@
-//! The question-answering benchmarks, read as they are downloaded.
+//! The question-answering benchmarks, read as they are downloaded, and a user's own questions.
 
 mod ask;
+mod custom;
 mod embspatial;
 mod files;
 mod question;
@@ -31,6 +32,8 @@ pub enum Benchmark {
     Embspatial,
     /// Winoground: which of two captions fits each of two pictures?
     Winoground,
+    /// Your own rows, each with an `image`, a `prompt` and an `answer`
+    Custom,
 }
 
 /// The flags of the commands that take levels as well.
@@ -39,24 +42,25 @@ const LEVEL_FLAGS: [&str; 5] = ["levels", "task", "size", "count", "prompt"];
 /// The flags that name a benchmark.
 #[derive(Clone, Debug, clap::Args)]
 pub struct BenchmarkFlags {
-    /// Answer the questions of this benchmark
+    /// Read --data as this benchmark [default: custom]
     #[arg(long, ignore_case = true, requires = "data", conflicts_with_all = LEVEL_FLAGS)]
     benchmark: Option<Benchmark>,
-    /// The benchmark's folder as it was downloaded, or its file of rows
-    #[arg(long, value_name = "PATH", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
+    /// A file of questions, or a benchmark's folder as it was downloaded
+    #[arg(long, value_name = "PATH", conflicts_with_all = LEVEL_FLAGS)]
     data: Option<PathBuf>,
     /// The benchmark's pictures if they lie elsewhere, such as the folder with COCO's train2017 and val2017
-    #[arg(long, value_name = "DIR", requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
+    #[arg(long, value_name = "DIR", requires = "data", conflicts_with_all = LEVEL_FLAGS)]
     images: Option<PathBuf>,
     /// Take only this many of the benchmark's rows, from the first
-    #[arg(long, requires = "benchmark", conflicts_with_all = LEVEL_FLAGS)]
+    #[arg(long, requires = "data", conflicts_with_all = LEVEL_FLAGS)]
     limit: Option<NonZeroUsize>,
 }
 
 impl BenchmarkFlags {
     pub fn source(&self, seed: u64) -> Option<Source> {
         let (images, limit) = (self.images.clone(), self.limit.map(NonZeroUsize::get));
-        Some(Source { benchmark: self.benchmark?, data: self.data.clone()?, images, limit, seed })
+        let benchmark = self.benchmark.unwrap_or(Benchmark::Custom);
+        Some(Source { benchmark, data: self.data.clone()?, images, limit, seed })
     }
 }
 
@@ -84,6 +88,7 @@ impl Source {
             Benchmark::Vstar => vstar::read,
             Benchmark::Embspatial => embspatial::read,
             Benchmark::Winoground => winoground::read,
+            Benchmark::Custom => custom::read,
         };
         files::check_exists(&self.data)?;
         self.images.iter().try_for_each(|images| files::check_exists(images))?;

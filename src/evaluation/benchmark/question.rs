@@ -1,4 +1,4 @@
-//! A question about a picture, with a closed set of answers.
+//! A question about a picture, and its right answer.
 
 use std::path::PathBuf;
 
@@ -34,8 +34,8 @@ pub struct Question {
     pub group: Option<String>,
     pub picture: Picture,
     pub text: String,
+    /// If there are any, the model must give one of them, and `expected` is one.
     pub choices: Vec<String>,
-    /// One of the choices.
     pub expected: String,
 }
 

@@ -8,16 +8,22 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::{Benchmark, Question};
+use crate::engine::Thought;
 use crate::evaluation::{Proportion, write_measure};
+
+const PUNCTUATION: [char; 16] = [';', ':', '!', '?', '"', '\'', '“', '”', '‘', '’', '*', '`', '(', ')', '[', ']'];
+const ARTICLES: [&str; 3] = ["a", "an", "the"];
+const NUMBERS: [&str; 11] = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"];
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Answer {
     pub question: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// How many there were. A free answer has none.
     pub choices: usize,
     pub expected: String,
-    /// There is none after an error, or if the context ran out.
+    /// There is none after an error, or if an episode ended without one.
     pub answer: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -31,8 +37,37 @@ impl Answer {
     }
 
     pub fn is_correct(&self) -> bool {
-        self.answer.as_ref() == Some(&self.expected)
+        let is_right =
+            |answer| if self.choices == 0 { is_same_answer(answer, &self.expected) } else { answer == self.expected };
+        self.answer.as_deref().is_some_and(is_right)
     }
+
+    /// A guess is taken never to hit a free answer.
+    fn chance(&self) -> f64 {
+        if self.choices == 0 { 0.0 } else { 1.0 / self.choices as f64 }
+    }
+}
+
+/// Exact match, but for letter case, spacing, the punctuation around words, a leading article and the spelling of numbers.
+pub(super) fn is_same_answer(first: &str, second: &str) -> bool {
+    let (first_words, second_words) = (normalised(first), normalised(second));
+    if first_words.is_empty() { first.trim() == second.trim() } else { first_words == second_words }
+}
+
+fn normalised(answer: &str) -> Vec<String> {
+    let answer = Thought::parse(answer).answer.as_deref().unwrap_or(answer).to_lowercase();
+    let word = |word: &str| {
+        let word = word.trim_end_matches('.').trim_matches(PUNCTUATION).trim_end_matches('.');
+        let spelled = NUMBERS.iter().position(|number| *number == word);
+        // A long number may be an id, which a float would round.
+        let decimal = word.parse::<f64>().ok().filter(|_| word.contains('.'));
+        spelled.map(|number| number.to_string()).or(decimal.map(|number| number.to_string())).unwrap_or(word.into())
+    };
+    let mut words = answer.split([' ', '\t', '\r', '\n', ',']).map(word).filter(|word| !word.is_empty()).collect_vec();
+    if words.len() > 1 && ARTICLES.contains(&&*words[0]) && words[1].chars().count() > 1 {
+        words.remove(0);
+    }
+    words
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -50,7 +85,7 @@ impl Score {
         for answers in trials {
             correct += usize::from(answers.iter().all(Answer::is_correct));
             count += 1;
-            chance += answers.iter().map(|answer| 1.0 / answer.choices as f64).product::<f64>();
+            chance += answers.iter().map(Answer::chance).product::<f64>();
         }
         Self { proportion: Proportion::new(correct, count), chance: chance / count as f64 }
     }
@@ -58,7 +93,8 @@ impl Score {
 
 impl fmt::Display for Score {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}, chance {:.1}%", self.proportion, 100.0 * self.chance)
+        self.proportion.fmt(out)?;
+        if self.chance > 0.0 { write!(out, ", chance {:.1}%", 100.0 * self.chance) } else { Ok(()) }
     }
 }
 
