@@ -7,6 +7,8 @@ mod resize;
 mod write;
 
 pub use film::{Frame, film_strip, write_animation};
-pub use read::{MAX_PIXELS, decode, has_signature, open, open_all, pixels};
+#[cfg(feature = "python")]
+pub(crate) use read::with_bytes;
+pub use read::{MAX_PIXELS, decode, has_signature, open, open_all, pixels, upright_size};
 pub use resize::{Filter, resize};
 pub use write::Destination;

@@ -39,7 +39,7 @@ pub fn open_all(paths: &[PathBuf]) -> Result<Vec<RgbImage>> {
     paths.iter().map(open).collect()
 }
 
-fn with_bytes<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
+pub(crate) fn with_bytes<T>(path: &Path, parse: fn(&[u8]) -> Result<T>) -> Result<T> {
     let read = || {
         // Opening a pipe could block for good.
         let metadata = path.metadata()?;
@@ -87,6 +87,15 @@ fn explain(error: ImageError) -> Error {
 pub fn pixels(bytes: &[u8]) -> Result<u64> {
     let (width, height) = read_header(bytes)?.dimensions();
     Ok(u64::from(width) * u64::from(height))
+}
+
+/// The width and height that [`decode`] would give, from the header alone.
+pub fn upright_size(bytes: &[u8]) -> Result<(u32, u32)> {
+    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+    let mut decoder = read_header(bytes)?;
+    let (width, height) = decoder.dimensions();
+    let is_sideways = matches!(decoder.orientation(), Ok(Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH));
+    Ok(if is_sideways { (height, width) } else { (width, height) })
 }
 
 /// As [`open`], for a file's bytes.

@@ -59,6 +59,26 @@ impl Folder {
         snapshot.fetch(&file.path).with_context(|| format!("cannot read {file}"))
     }
 
+    /// Where the stock libraries can read this folder or file. From the hub come the files directly in it, but for weights
+    /// in other formats. A built-in one gives its path inside `models/`.
+    #[cfg(feature = "python")]
+    pub(crate) fn download(&self) -> Result<PathBuf> {
+        const ENDINGS: [&str; 5] = ["json", "jinja", "txt", "model", "safetensors"];
+        match &self.root {
+            Root::Disk => Ok(std::path::absolute(&self.path)?),
+            Root::BuiltIn(model) => Ok(model.join(&self.path)),
+            Root::Hub(snapshot) => {
+                let is_here = |file: &Path| file == self.path || file.parent() == Some(&self.path);
+                let is_read =
+                    |file: &Path| file.extension().is_some_and(|ending| ENDINGS.iter().any(|read| ending == *read));
+                // Without the hub's listing, whatever is cached has to do.
+                let files: Vec<_> = snapshot.files().filter(|file| is_here(file) && is_read(file)).cloned().collect();
+                snapshot.fetch_all(&files).with_context(|| format!("cannot read {self}"))?;
+                snapshot.fetch(&self.path)
+            }
+        }
+    }
+
     /// A mistyped relative path looks like a hub id, so an error covers both readings.
     fn on_hub_instead(&self, id: HubId) -> Result<Self> {
         let open = || {

@@ -101,6 +101,12 @@ impl Snapshot {
         Ok(self.cached_path(path))
     }
 
+    /// There are none if the listing cannot be had.
+    #[cfg(feature = "python")]
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.listing().into_iter().flat_map(|listing| listing.files.keys())
+    }
+
     /// The hub lists one for each large file.
     pub fn listed_sha256(&self, path: &Path) -> Option<String> {
         self.listing().ok()?.files.get(path)?.lfs_sha256.clone()
