@@ -1,5 +1,8 @@
 //! The extension module `specflow._native`. `python/specflow` wraps it in the API that users call.
 
+mod networks;
+mod training;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -27,6 +30,11 @@ pyo3::create_exception!(specflow, Error, PyException, "Bad input, or a request t
 /// Runs `work` without the GIL.
 fn detached<T: Send>(python: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     python.detach(work).map_err(|error| Error::new_err(format!("{error:#}")))
+}
+
+fn parse_flags<T: Parser>(flags: Vec<OsString>) -> Result<T> {
+    let without_prefix = |text: String| anyhow::anyhow!("{}", text.trim_start_matches("error: ").trim_end());
+    T::try_parse_from(flags).map_err(|error| without_prefix(error.to_string()))
 }
 
 /// A width, a height and rows of RGB.
@@ -118,11 +126,7 @@ impl Engine {
     #[new]
     fn new(python: Python, flags: Vec<OsString>) -> PyResult<Self> {
         detached(python, || {
-            let without_prefix = |error: clap::Error| {
-                let text = error.to_string();
-                anyhow::anyhow!("{}", text.trim_start_matches("error: ").trim_end())
-            };
-            let Options { model, service } = Options::try_parse_from(flags).map_err(without_prefix)?;
+            let Options { model, service } = parse_flags(flags)?;
             let ((devices, limits), model) = (service.choose()?, model.open(None)?);
             let places = devices.len() * limits.max_num_seqs;
             Ok(Self { service: Service::start(&devices, &model, limits)?, model, places })
@@ -238,6 +242,12 @@ fn main(python: Python, words: Vec<OsString>) -> u8 {
 
 #[pymodule]
 mod _native {
+    #[pymodule_export]
+    use super::networks::Networks;
+    #[pymodule_export]
+    use super::training::{
+        Preprocessor, Thought, complete_manifest, dataset, download, parse_lora, picture_size, read_picture,
+    };
     #[pymodule_export]
     use super::{Call, Engine, Error, film_strip, main};
 }

@@ -28,3 +28,7 @@ def as_file(picture: Picture) -> bytes | Path:
 def as_image(pixels: Pixels) -> Image.Image:
     width, height, rows = pixels
     return Image.frombytes("RGB", (width, height), rows)
+
+
+def as_pixels(image: Image.Image) -> Pixels:
+    return image.width, image.height, image.convert("RGB").tobytes()

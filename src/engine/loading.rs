@@ -111,7 +111,7 @@ impl MemoryPlan {
 }
 
 /// Finds the work that an engine would refuse at once, and reads no weights.
-pub struct Inspector(Arc<Preprocessor>);
+pub struct Inspector(pub(super) Arc<Preprocessor>);
 
 impl Inspector {
     pub fn new(model: &Model, limits: Limits) -> Result<Self> {

@@ -17,7 +17,7 @@ pub(super) const PICTURES_FIELD: &str = "{pictures}";
 const QUESTION_FIELD: &str = "{question}";
 
 /// Where a hop's flow starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Start {
     Workspace,
@@ -26,7 +26,7 @@ pub enum Start {
 }
 
 /// What a model can look at.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Pictures {
     #[default]
@@ -36,7 +36,7 @@ pub enum Pictures {
 }
 
 /// The values of each setting that the weights were trained for. A missing one means the model's default alone.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Trained {
     mode: Option<Vec<Mode>>,
@@ -53,7 +53,7 @@ struct Trained {
     reworded_queries: bool,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
     #[serde(rename = "version")]
@@ -143,21 +143,21 @@ fn default_max_thought_tokens() -> usize {
 
 impl Manifest {
     pub fn read(folder: &Folder) -> Result<Self> {
-        let fields: Value = folder.json(FILE_NAME)?;
-        let parse = || -> Result<Self> {
-            let version = &fields["version"];
-            ensure!(*version == VERSION, "its version is {version}, and this build reads version {VERSION}");
-            let manifest = Self::deserialize(&fields)?;
-            let takes_question = |prompt: &String| prompt.contains(QUESTION_FIELD);
-            ensure!(manifest.question_prompt.iter().all(takes_question), "question_prompt needs a {QUESTION_FIELD}");
-            ensure!(
-                manifest.condition_template.matches(GUIDE_FIELD).count() == 1,
-                "condition_template needs one {GUIDE_FIELD}"
-            );
-            manifest.settings().check()?;
-            Ok(manifest)
-        };
-        parse().with_context(|| format!("cannot use {}", folder.join(FILE_NAME)))
+        Self::parse(&folder.json(FILE_NAME)?).with_context(|| format!("cannot use {}", folder.join(FILE_NAME)))
+    }
+
+    pub(crate) fn parse(fields: &Value) -> Result<Self> {
+        let version = &fields["version"];
+        ensure!(*version == VERSION, "its version is {version}, and this build reads version {VERSION}");
+        let manifest = Self::deserialize(fields)?;
+        let takes_question = |prompt: &String| prompt.contains(QUESTION_FIELD);
+        ensure!(manifest.question_prompt.iter().all(takes_question), "question_prompt needs a {QUESTION_FIELD}");
+        ensure!(
+            manifest.condition_template.matches(GUIDE_FIELD).count() == 1,
+            "condition_template needs one {GUIDE_FIELD}"
+        );
+        manifest.settings().check()?;
+        Ok(manifest)
     }
 
     /// The model's defaults.

@@ -11,6 +11,8 @@ mod encoder;
 mod episode;
 mod flow_runner;
 mod generation_config;
+#[cfg(feature = "python")]
+mod hop_inputs;
 mod job;
 mod loading;
 mod manifest;

@@ -65,12 +65,15 @@ impl Model {
         Ok(Self {
             loras: locate(&manifest.loras)?,
             controller_loras: locate(&manifest.controller_loras)?,
-            transformer: None,
-            folder,
-            manifest,
             draws,
-            quantization: Quantization::None,
+            ..Self::new(folder, manifest)
         })
+    }
+
+    /// The manifest's LoRAs are left out.
+    pub(crate) fn new(folder: Folder, manifest: Manifest) -> Self {
+        let (loras, controller_loras, transformer) = Default::default();
+        Self { folder, manifest, transformer, loras, controller_loras, draws: true, quantization: Quantization::None }
     }
 
     /// For edits and image mode, which have no use for its weights.
@@ -86,7 +89,7 @@ impl Model {
 
     /// Where the transformer's weights lie, and their config. A single file has none, and takes that of the manifest's
     /// transformer. If that is a single file too, the config is the published one.
-    pub(super) fn transformer(&self) -> Result<(Folder, MmditConfig)> {
+    pub(crate) fn transformer(&self) -> Result<(Folder, MmditConfig)> {
         let own = || self.folder.part(&self.manifest.transformer);
         let weights = self.transformer.as_ref().map_or_else(own, |path| self.folder.part(&path.to_string_lossy()))?;
         let read = |folder: Folder| {

@@ -81,7 +81,7 @@ impl Preprocessor {
         let chat = (settings.mode != Mode::Image).then(|| self.chat()).transpose()?;
         let sampling = Sampling { temperature: settings.temperature, ..request.sampling.unwrap_or(self.sampling()) };
         let (geometry, conditioner) = self.flow()?;
-        let size = geometry.workspace_size(&request.picture, &settings.flow)?;
+        let size = geometry.workspace_size(request.picture.dimensions(), &settings.flow)?;
         let replacements = !request.forced_pictures.is_empty();
         let is_redrawn = matches!(settings.mode, Mode::Specflow | Mode::Accumulate);
         ensure!(is_redrawn || !replacements, "only an episode that draws between its thoughts has pictures to replace");
@@ -121,8 +121,10 @@ impl Preprocessor {
     fn edit_sizes(&self, edit: &EditRequest) -> Result<(Vec<Size>, Size)> {
         let (EditRequest { pictures, width, height, settings, .. }, (geometry, _)) = (edit, self.flow()?);
         EditRequest::check_picture_count(pictures.len())?;
-        let sizes: Vec<_> =
-            pictures.iter().map(|picture| geometry.workspace_size(picture, settings)).collect::<Result<_>>()?;
+        let sizes: Vec<_> = pictures
+            .iter()
+            .map(|picture| geometry.workspace_size(picture.dimensions(), settings))
+            .collect::<Result<_>>()?;
         let last = sizes[sizes.len() - 1];
         Ok((sizes, geometry.usable_size((width.unwrap_or(last.0), height.unwrap_or(last.1)))?))
     }

@@ -49,10 +49,10 @@ impl Geometry {
     }
 
     /// The size that a picture has as a workspace or a reference.
-    pub fn workspace_size(&self, picture: &RgbImage, settings: &FlowSettings) -> Result<(u32, u32)> {
-        check_aspect_ratio(picture.dimensions())?;
+    pub fn workspace_size(&self, size: (u32, u32), settings: &FlowSettings) -> Result<(u32, u32)> {
+        check_aspect_ratio(size)?;
         let area = self.workspace_area.filter(|_| settings.resize);
-        self.usable_size(area.map_or(picture.dimensions(), |area| fitted_size(picture.dimensions(), area)))
+        self.usable_size(area.map_or(size, |area| fitted_size(size, area)))
     }
 }
 

@@ -54,6 +54,11 @@ impl Prompt {
         self.next_position += rows.max(cols) as i32;
     }
 
+    /// The pictures as the vision tower takes them.
+    pub fn pixels(&self) -> impl Iterator<Item = &RgbImage> {
+        self.pictures.iter().map(|placed| &*placed.picture.pixels)
+    }
+
     pub(super) fn pictures_in(&self, tokens: Range<usize>) -> Vec<&Placed> {
         self.pictures
             .iter()

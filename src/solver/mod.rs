@@ -12,4 +12,6 @@ pub use depiction::{Provenance, View};
 pub use edit_report::EditReport;
 pub use overrides::{FlowOverrides, Overrides, set_field};
 pub use problem::Problem;
+#[cfg(feature = "python")]
+pub(crate) use problem::{enlarged, enlarged_size, level_query};
 pub use report::Report;

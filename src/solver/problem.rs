@@ -9,7 +9,7 @@ use image::imageops::{self, FilterType};
 use super::depiction::Depiction;
 use super::{Overrides, Provenance, View};
 use crate::engine::{EpisodeRequest, Manifest, Mode, Pictures, Settings};
-use crate::tasks::{self, Content, Ends, Grid, Level, NoLevel, Reading};
+use crate::tasks::{self, Content, Ends, Grid, Level, NoLevel, Reading, Task};
 
 /// A picture and a query for one model. If it is a level, the plan can be judged.
 pub struct Problem {
@@ -37,7 +37,7 @@ impl Problem {
         overrides: &Overrides,
     ) -> Result<Self> {
         let is_tiles = own_picture.is_none();
-        let picture = own_picture.unwrap_or_else(|| draw(&level, manifest.workspace_area));
+        let picture = own_picture.unwrap_or_else(|| enlarged(level.draw(), manifest.workspace_area));
         if overrides.question {
             let question = prompt.context("a question about a level needs a prompt")?;
             let example = level.task().query();
@@ -54,28 +54,7 @@ impl Problem {
         if !level.has_solution() {
             warnings.push("this level has no solution".into());
         }
-        let prompts = if settings.mode == Mode::Image { &manifest.image_prompts } else { &manifest.prompts };
-        let own_query = prompts.get(&level.task().to_string()).map(String::as_str);
-        let query = match (
-            prompt.map(str::trim).filter(|prompt| !prompt.is_empty() && Some(*prompt) != own_query),
-            own_query,
-        ) {
-            (Some(prompt), None) => prompt.into(),
-            // A LoRA that was trained on the user's kind of picture needs its own words alone.
-            (Some(prompt), _) if !is_tiles && settings.mode == Mode::Image => prompt.into(),
-            // The model's own query has the rules and the thought protocol, so it stays.
-            (Some(prompt), Some(own)) if manifest.pictures == Pictures::Any => format!("{prompt}\n{own}"),
-            (Some(prompt), Some(_)) if manifest.takes_reworded_queries() => prompt.into(),
-            (Some(_), Some(own)) => {
-                warnings.push(format!("the model knows one query for this task, and was asked that: {own:?}"));
-                own.into()
-            }
-            (None, Some(own)) if !is_tiles => {
-                warnings.push("the model's query describes its tiles: say in a prompt what this picture shows".into());
-                own.into()
-            }
-            (None, own) => own.unwrap_or(level.task().query()).into(),
-        };
+        let query = level_query(level.task(), prompt, is_tiles, settings.mode, manifest, &mut warnings);
         Ok(Self { picture, level: Some(level), depiction: None, settings, warnings, query })
     }
 
@@ -178,11 +157,43 @@ impl Problem {
     }
 }
 
-/// Enlarged by a whole factor towards the model's workspace, so that the tiles stay sharp.
-fn draw(level: &Level, area: Option<u32>) -> RgbImage {
-    let tiles = level.draw();
-    match area.map_or(1, |area| (area / (tiles.width() * tiles.height())).isqrt()) {
-        0 | 1 => tiles,
-        factor => imageops::resize(&tiles, tiles.width() * factor, tiles.height() * factor, FilterType::Nearest),
+/// What the model is asked about a level, given the user's `prompt` and whether it sees our tiles.
+pub(crate) fn level_query(
+    task: Task,
+    prompt: Option<&str>,
+    is_tiles: bool,
+    mode: Mode,
+    manifest: &Manifest,
+    warnings: &mut Vec<String>,
+) -> String {
+    let prompts = if mode == Mode::Image { &manifest.image_prompts } else { &manifest.prompts };
+    let own_query = prompts.get(&task.to_string()).map(String::as_str);
+    match (prompt.map(str::trim).filter(|prompt| !prompt.is_empty() && Some(*prompt) != own_query), own_query) {
+        (Some(prompt), None) => prompt.into(),
+        // A LoRA that was trained on the user's kind of picture needs its own words alone.
+        (Some(prompt), _) if !is_tiles && mode == Mode::Image => prompt.into(),
+        // The model's own query has the rules and the thought protocol, so it stays.
+        (Some(prompt), Some(own)) if manifest.pictures == Pictures::Any => format!("{prompt}\n{own}"),
+        (Some(prompt), Some(_)) if manifest.takes_reworded_queries() => prompt.into(),
+        (Some(_), Some(own)) => {
+            warnings.push(format!("the model knows one query for this task, and was asked that: {own:?}"));
+            own.into()
+        }
+        (None, Some(own)) if !is_tiles => {
+            warnings.push("the model's query describes its tiles: say in a prompt what this picture shows".into());
+            own.into()
+        }
+        (None, own) => own.unwrap_or(task.query()).into(),
     }
+}
+
+/// Tiles grow by a whole factor towards the model's workspace, so that they stay sharp.
+pub(crate) fn enlarged_size((width, height): (u32, u32), area: Option<u32>) -> (u32, u32) {
+    let factor = area.map_or(1, |area| (area / (width * height).max(1)).isqrt().max(1));
+    (width * factor, height * factor)
+}
+
+pub(crate) fn enlarged(tiles: RgbImage, area: Option<u32>) -> RgbImage {
+    let (width, height) = enlarged_size(tiles.dimensions(), area);
+    if width == tiles.width() { tiles } else { imageops::resize(&tiles, width, height, FilterType::Nearest) }
 }
