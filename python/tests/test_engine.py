@@ -11,9 +11,10 @@ import threading
 from pathlib import Path
 
 import pytest
-import specflow
 from PIL import Image
 from safetensors.numpy import load_file
+
+import specflow
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES, GOLDEN = ROOT / "tests" / "fixtures", ROOT / "tests" / "golden"

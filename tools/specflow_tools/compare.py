@@ -13,6 +13,7 @@ import torch
 
 from .episode import Model
 from .files import Json, read_json
+from .installed import BINARY_HELP, engine_command
 from .mazes import depth_first_maze
 from .pictures import read_picture
 from .reference import add_timing_options, load_model, positive, timed_episode
@@ -20,10 +21,11 @@ from .reference import add_timing_options, load_model, positive, timed_episode
 
 def solve_with_engine(arguments: argparse.Namespace, *words: str | Path) -> Json:
     options = ["--json", "--device", arguments.device, "--model", arguments.model]
-    run = subprocess.run([arguments.binary, "solve", *words, *options], capture_output=True, text=True, check=False)
+    command = [*engine_command(arguments.binary), "solve", *map(str, words), *options]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
     # An unsolved maze still has a report, whatever the exit status.
     if not run.stdout:
-        sys.exit(f"{arguments.binary} failed: {run.stderr.strip()}")
+        sys.exit(f"the engine failed: {run.stderr.strip()}")
     return json.loads(run.stdout)
 
 
@@ -53,16 +55,16 @@ def compare(arguments: argparse.Namespace, peer: Model, size: int, folder: Path)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, required=True, help="a release build of specflow")
+    parser.add_argument("--binary", type=Path, help=BINARY_HELP)
     parser.add_argument("--sizes", type=positive, nargs="+", default=[4, 8, 16], help="cells a side (default: 4 8 16)")
     parser.add_argument("--seed", type=int, default=0, help="of the mazes")
     add_timing_options(parser)
     arguments = parser.parse_args()
-    if not arguments.binary.is_file():
+    if arguments.binary and not arguments.binary.is_file():
         parser.error(f"{arguments.binary} does not exist")
     if min(arguments.sizes) < 2:
         parser.error("a maze needs at least 2 cells a side")
-    arguments.binary = arguments.binary.resolve()
+    arguments.binary = arguments.binary and arguments.binary.resolve()
     peer = load_model(arguments)
 
     print(

@@ -8,8 +8,12 @@ Json = dict[str, Any]
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES = REPOSITORY / "tests" / "fixtures"
-# An installed copy has them inside it.
-MODELS = packaged if (packaged := Path(__file__).with_name("models")).is_dir() else REPOSITORY / "models"
+# The wheel has them beside this package.
+MODELS = (
+    packaged
+    if (packaged := Path(__file__).resolve().parents[1] / "specflow_models").is_dir()
+    else REPOSITORY / "models"
+)
 NANO = MODELS / "nano"
 
 

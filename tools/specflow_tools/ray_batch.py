@@ -13,11 +13,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import ray.data
-from ray.data.datasource import BlockBasedFileDatasink
-
+from .installed import BINARY_HELP, needs_extra
 from .ray_engine import Engine
+
+with needs_extra("ray"):
+    import pyarrow as pa
+    import ray.data
+    from ray.data.datasource import BlockBasedFileDatasink
 
 ROWS = pa.schema({"row": pa.large_binary()})
 # Results differ in their fields, and a table's columns must not.
@@ -66,7 +68,7 @@ def unique_names(row: bytes) -> Iterator[tuple[str, str]]:
 
 
 class Worker:
-    def __init__(self, binary: str, flags: Sequence[str]) -> None:
+    def __init__(self, binary: str | None, flags: Sequence[str]) -> None:
         self.engine = Engine(binary, flags)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
@@ -86,7 +88,7 @@ def tabulate(row: bytes, result: dict[str, Any]) -> dict[str, str | None]:
 
 
 def infer(
-    rows: ray.data.Dataset, binary: str, flags: Sequence[str], workers: int, batch_size: int, gpus: int = 1
+    rows: ray.data.Dataset, binary: str | None, flags: Sequence[str], workers: int, batch_size: int, gpus: int = 1
 ) -> ray.data.Dataset:
     """Ray runs a lost batch again, and the results are the same, since a row's seed comes from its id."""
     return rows.repartition(target_num_rows_per_block=batch_size).map_batches(
@@ -109,7 +111,7 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument("-i", "--input", required=True, help="a file or a folder; Parquet if it ends in .parquet")
     parser.add_argument("-o", "--output", required=True, help="a new folder that every node can write to")
     parser.add_argument("--format", choices=["jsonl", "parquet"], default="jsonl", help="of the results")
-    parser.add_argument("--binary", default="specflow", help="its path on every node")
+    parser.add_argument("--binary", help=BINARY_HELP)
     parser.add_argument("--workers", type=int, required=True, help="how many engines, each with one GPU")
     parser.add_argument("--batch-size", type=int, default=1024, help="the rows that an engine gets at a time")
     parser.add_argument("--pictures", help="where relative paths of pictures start (default: the input's folder)")

@@ -1,4 +1,4 @@
-"""One long-lived `specflow batch` process, fed through pipes."""
+"""One long-lived `specflow batch` process, fed through pipes. It is a process so that a crash loses no worker."""
 
 import contextlib
 import json
@@ -6,6 +6,8 @@ import subprocess
 import threading
 from collections.abc import Sequence
 from typing import IO, Any
+
+from .installed import engine_command
 
 ATTEMPTS = 3
 
@@ -15,8 +17,8 @@ class EngineLostError(RuntimeError):
 
 
 class Engine:
-    def __init__(self, binary: str, flags: Sequence[str]) -> None:
-        self.command = [binary, "batch", "--input", "-", "--output", "-", *flags]
+    def __init__(self, binary: str | None, flags: Sequence[str]) -> None:
+        self.command = [*engine_command(binary), "batch", "--input", "-", "--output", "-", *flags]
         self.start()
 
     def start(self) -> None:

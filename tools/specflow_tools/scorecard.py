@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 
 from .files import Json
+from .installed import BINARY_HELP, engine_command
 
 REWORDED = "Kindly work out a route for the little red block."
 
@@ -23,7 +24,12 @@ class Case:
     def evaluate(self, arguments: argparse.Namespace, model: str) -> Json:
         flags = {"task": self.task, "size": self.size, "count": math.ceil(self.count * arguments.share)}
         flags |= {"model": model, "device": arguments.device, "max-num-seqs": arguments.max_num_seqs}
-        command = [arguments.binary, "eval", "--json", *(f"--{name}={value}" for name, value in flags.items())]
+        command = [
+            *engine_command(arguments.binary),
+            "eval",
+            "--json",
+            *(f"--{name}={value}" for name, value in flags.items()),
+        ]
         done = subprocess.run([*command, *shlex.split(self.flags)], capture_output=True, text=True, check=False)
         if done.returncode:
             sys.exit(done.stderr.strip())
@@ -57,7 +63,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--groups", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--share", type=float, default=1.0, help="of each case's levels, for a quicker look")
-    parser.add_argument("--binary", default="specflow")
+    parser.add_argument("--binary", help=BINARY_HELP)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--max-num-seqs", type=int, default=32)
     arguments = parser.parse_args()

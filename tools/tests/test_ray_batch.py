@@ -31,7 +31,7 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
 
 
 def run_on_ray(source: Path, output: Path, *options: str) -> None:
-    common = ["--binary", BINARY, "--workers", "2", "--batch-size", "8"]
+    common = ["--workers", "2", "--batch-size", "8"]
     main(["-i", str(source), "-o", str(output), *common, *options, "--", *FLAGS])
 
 
@@ -71,7 +71,7 @@ def test_parquet_gives_the_same_results_and_an_old_output_is_refused(tmp_path: P
     rows = [{"custom_id": "bad", "level": "SF\nHG", "steps": 0}, *make_rows(10)]
     source, output = tmp_path / "in.parquet", tmp_path / "out"
     pq.write_table(pa.Table.from_pylist(rows), source)
-    run_on_ray(source, output, "--format", "parquet")
+    run_on_ray(source, output, "--format", "parquet", "--binary", BINARY)
     table = pq.read_table(output)
     assert comparable(table["result"].to_pylist()) == run_alone(write_rows(tmp_path / "in.jsonl", rows))
     assert table.drop_null()["custom_id"].to_pylist() == ["bad"]
@@ -87,7 +87,7 @@ def test_a_repeated_id_is_refused_before_any_work(tmp_path: Path) -> None:
 
 
 def test_an_engine_is_kept_between_batches_and_replaced_when_killed() -> None:
-    engine, rows = Engine(BINARY, FLAGS), [json.dumps(make_rows(1)[0]).encode(), b"\xff not a row"]
+    engine, rows = Engine(None, FLAGS), [json.dumps(make_rows(1)[0]).encode(), b"\xff not a row"]
     process, runs = engine.process, [engine.run(rows), engine.run(rows)]
     assert engine.process is process
     process.kill()
