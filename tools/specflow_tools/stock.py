@@ -68,6 +68,11 @@ class Reply:
     logits: torch.Tensor
 
 
+def load_image_processor(folder: Path) -> Any:
+    # The default one resizes with torchvision, which is not bit-equal to Pillow.
+    return transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+
+
 def load_processor(folder: Path) -> Any:
     """A tokenizer, inside a processor if the model sees pictures."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -75,9 +80,7 @@ def load_processor(folder: Path) -> Any:
         tokenizer.chat_template = read_json(template)["chat_template"]
     if not (folder / "preprocessor_config.json").exists():
         return tokenizer
-    # The default image processor resizes with torchvision, which is not bit-equal to Pillow.
-    pillow = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
-    return StillProcessor(pillow, tokenizer, chat_template=tokenizer.chat_template)
+    return StillProcessor(load_image_processor(folder), tokenizer, chat_template=tokenizer.chat_template)
 
 
 class LanguageModel:
@@ -97,17 +100,22 @@ class LanguageModel:
         """The last layer, after the final norm."""
         return self.model.base_model(**self.inputs(text, pictures), use_cache=False).last_hidden_state[0].float()
 
-    def reply(self, parts: Sequence[str | Image.Image], max_tokens: int) -> Reply:
-        """The greedy answer to one user turn."""
+    def reply(self, parts: Sequence[str | Image.Image], max_tokens: int, forced: Sequence[int] = ()) -> Reply:
+        """The greedy answer to one user turn, or the logits along the `forced` tokens."""
         pictures = [part for part in parts if not isinstance(part, str)]
         content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
-        turn = {"role": "user", "content": content if pictures else "".join(parts)}
+        turn = {"role": "user", "content": content if pictures else "".join(map(str, parts))}
         prompt = self.tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
         inputs = self.inputs(prompt, pictures)
-        output = self.model.generate(
-            **inputs, max_new_tokens=max_tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
-        )
         prompt_ids = inputs["input_ids"][0].tolist()
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            prefix_allowed_tokens_fn=(lambda _, ids: [forced[len(ids) - len(prompt_ids)]]) if forced else None,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
         tokens = output.sequences[0, len(prompt_ids) :].tolist()
         text = self.tokenizer.decode(tokens, skip_special_tokens=True)
         return Reply(prompt_ids, tokens, text, torch.cat(output.logits).float())

@@ -2,35 +2,15 @@
 
 import sys
 
-import pydantic
-import tyro
-
+from ..installed import BAD_INPUT, needs_extra
 from . import InputError
-from .options import Controller, Flow, Grpo, describe
 
-BAD_INPUT = 2
+with needs_extra("train"):
+    import pydantic
+    import tyro
 
-
-def train(options: Flow | Controller | Grpo) -> None:
-    # These take seconds to import, which --help should not wait for.
-    from ..stock import silence_libraries
-    from .controller import ControllerTask
-    from .flow import FlowTask
-    from .loop import fit
-    from .model_folder import MANIFEST
-    from .run import Run
-
-    silence_libraries()
-    with Run(options) as run:
-        if (options.out / MANIFEST).exists():
-            # An engine may be running from its files.
-            print(f"{options.out} is already trained", file=sys.stderr)
-        elif isinstance(options, Grpo):
-            from .grpo import fit_policy
-
-            fit_policy(run, options)
-        else:
-            fit(run, FlowTask(run, options) if isinstance(options, Flow) else ControllerTask(run, options))
+    from .api import train
+    from .options import Controller, Flow, Grpo, describe
 
 
 def parse(arguments: list[str] | None) -> Flow | Controller | Grpo:

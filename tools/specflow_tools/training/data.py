@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+from specflow import _native
+
 from . import InputError
-from .framing import Framing
 from .options import Options
+from .preprocessor import Preprocessor
 from .rows import Part, Role, Row, parse_rows
 
 ROWS_FILE = "hops.jsonl"
@@ -34,27 +36,28 @@ class Facts:
 
 
 class FileData:
-    def __init__(self, path: Path, part: Part, framing: Framing, batch_size: int, seed: int) -> None:
+    def __init__(self, path: Path, part: Part, preprocessor: Preprocessor, batch_size: int, seed: int) -> None:
         path = path / ROWS_FILE if path.is_dir() else path
         content = path.read_bytes()
         self.digest, self.batch_size, self.seed = hashlib.sha256(content).hexdigest(), batch_size, seed
         rows = [row for row in parse_rows(content, str(path), path.parent) if row.teaches(part)]
         if not rows:
-            needs = "`guide` and `after`" if part == "flow" else "a `thought`"
-            raise InputError(f"{path} has no row with {needs}, which the {part} learns from")
+            needs = {"flow": "`guide` and `after`", "controller": "a `thought`", "reward": "a `query`"}[part]
+            raise InputError(f"{path} has no row with {needs}, which the {part} needs")
 
         # A batch's pictures have one size.
         self.groups: dict[tuple[int, int], list[Row]] = defaultdict(list)
         sides = set()
         others: list[Role] = ["first", "after" if part == "flow" else "previous"]
         for row in rows:
-            size = row.size("before")
-            fitted = framing.workspace_size(size, row)
+            fitted = preprocessor.workspace_size(row, "before")
             for role in others:
-                if getattr(row, role) and framing.workspace_size(row.size(role), row) != fitted:
-                    raise InputError(f"{row.place}: `{role}` is {row.size(role)} pixels, and `before` is {size}")
+                if getattr(row, role) and preprocessor.workspace_size(row, role) != fitted:
+                    sizes = f"`{role}` is {row.size(role)} pixels, and `before` is {row.size('before')}"
+                    raise InputError(f"{row.place}: {sizes}")
             self.groups[fitted].append(row)
-            sides |= {pixels // TILE for pixels in size if row.task}
+            if row.task:
+                sides |= {pixels // TILE for pixels in row.size("before")}
         longest = max(len((row.thought or "").encode()) for row in rows)
         self.facts = Facts(sides, not all(row.task for row in rows), any(row.is_whole_route for row in rows), longest)
         self.epoch, self.batches = 0, self.shuffled(0)
@@ -101,15 +104,20 @@ class GeneratedData:
         sample = "accumulate" if options.mode == "accumulate" and self.part == "controller" else self.part
         flags = {"task": ",".join(options.task), "size": size, "count": count, "seed": seed, "sample": sample}
         flags |= {"style": options.style, "unsolvable": options.unsolvable}
-        command = [options.binary, "dataset", *(f"--{name}={value}" for name, value in flags.items())]
-        command += ["--varied"] * options.varied + [f"--exclude={path}" for path in options.exclude]
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        words += ["--varied"] * options.varied + [f"--exclude={path}" for path in options.exclude]
         try:
-            done = subprocess.run(command, capture_output=True, env=os.environ | {"RAYON_NUM_THREADS": "1"})
-        except OSError as error:
-            raise InputError(f"cannot run the engine to generate levels ({error}); give --binary or --data") from error
-        if done.returncode:
-            raise InputError(f"cannot generate levels: {done.stderr.decode().removeprefix('error: ').strip()}")
-        return parse_rows(done.stdout, "generated levels", Path())
+            content = run_dataset(options.binary, words) if options.binary else _native.dataset(words)
+        except (InputError, OSError) as error:
+            raise InputError(f"cannot generate levels: {error}") from error
+        return parse_rows(content, "generated levels", Path())
+
+
+def run_dataset(binary: str, flags: list[str]) -> bytes:
+    done = subprocess.run([binary, "dataset", *flags], capture_output=True, env=os.environ | {"RAYON_NUM_THREADS": "1"})
+    if done.returncode:
+        raise InputError(done.stderr.decode().removeprefix("error: ").strip())
+    return done.stdout
 
 
 def rows_and_columns(size: str) -> tuple[int, int]:

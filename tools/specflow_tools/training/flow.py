@@ -10,11 +10,10 @@ from torch.nn.functional import avg_pool2d, mse_loss, pad
 from ..stock import Vae, grid_of, load_scheduler, pack, unpack
 from . import InputError
 from .flow_batch import FlowBatch, PrepareFlow, Texts
-from .framing import Framing
 from .loop import Measures, Task
 from .model_folder import Export, Manifest
 from .options import Flow
-from .prompts import Prompter
+from .preprocessor import Preprocessor
 from .run import Run
 from .sampler import Hop, Step, guided
 from .trainable import Trainable
@@ -76,9 +75,8 @@ class FlowTask(Task):
             raise InputError("a start from noise has no one target to roll out towards: use --path straight")
         self.is_rollout = not self.from_noise and options.path != "straight"
         self.wear = Wear.of(settings, options)
-        prompter = Prompter(model.part("text_encoder"), model.processor("text_encoder"))
-        framing = Framing(settings, run.framing.token_pixels)
-        self.prepare = PrepareFlow(framing, prompter, options, self.wear.needs_first, self.is_rollout)
+        preprocessor = Preprocessor(model, settings, "text_encoder")
+        self.prepare = PrepareFlow(preprocessor, options, self.wear.needs_first, self.is_rollout)
 
         self.transformer = Trainable(run, "transformer", "frozen" if is_frozen else options.weights)
         if options.compile:

@@ -9,12 +9,9 @@ import torch
 from PIL import Image
 
 from ..pictures import to_floats
-from .framing import Framing
 from .options import Flow
-from .prompts import HOLE, Inputs, Prompter
+from .preprocessor import Inputs, Preprocessor, Prompt
 from .rows import Role, Row
-
-PICTURES_FIELD = "{pictures}"
 
 
 class Texts(NamedTuple):
@@ -38,16 +35,15 @@ class FlowBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class PrepareFlow:
-    framing: Framing
-    prompter: Prompter
+    preprocessor: Preprocessor
     options: Flow
     needs_first: bool
     is_rollout: bool
 
     def __call__(self, rows: Sequence[Row], dice: Random | None) -> FlowBatch:
-        manifest, options = self.framing.manifest, self.options
-        before = [self.framing.workspace(row, "before") for row in rows]
-        texts, null = [self.framing.condition(row) for row in rows], manifest.negative_prompt
+        manifest, options = self.preprocessor.manifest, self.options
+        before = [self.preprocessor.workspace(row, "before") for row in rows]
+        texts, null = [self.preprocessor.condition(row) for row in rows], manifest.negative_prompt
         if dice is None or self.is_rollout:
             encoded = self.texts(texts + [null] * len(rows), before * 2)
         else:
@@ -56,7 +52,7 @@ class PrepareFlow:
             )
 
         def stack(role: Role) -> torch.Tensor:
-            pictures = before if role == "before" else [self.framing.workspace(row, role) for row in rows]
+            pictures = before if role == "before" else [self.preprocessor.workspace(row, role) for row in rows]
             return torch.stack([to_floats(picture) for picture in pictures])
 
         return FlowBatch(
@@ -71,14 +67,14 @@ class PrepareFlow:
         )
 
     def texts(self, texts: Sequence[str], workspaces: Sequence[Image.Image]) -> Texts:
-        manifest = self.framing.manifest
-        template, picture = manifest.condition_template.replace("{guide}", HOLE), manifest.picture_template
-        if PICTURES_FIELD in template:
-            views, prompts = [self.framing.encoder_view(workspace) for workspace in workspaces], list(range(len(texts)))
-            picture = picture if manifest.picture_labels else picture[max(0, picture.find("<|")) :]
-            template = template.replace(PICTURES_FIELD, picture.replace("{number}", "1"))
-        else:
-            places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-            views, prompts, texts = [], [places[text] for text in texts], list(places)
-        ids = [self.prompter.encode(template, text) for text in texts]
-        return Texts(*self.prompter.inputs(ids, views), torch.tensor(prompts))
+        places: dict[str, int] = {}
+        prompts, indices = list[Prompt](), []
+        for text, workspace in zip(texts, workspaces, strict=True):
+            if text in places:
+                indices.append(places[text])
+                continue
+            indices.append(len(prompts))
+            prompts.append(self.preprocessor.condition_prompt(text, workspace))
+            if not prompts[-1].pictures:
+                places[text] = indices[-1]
+        return Texts(*self.preprocessor.collate(prompts), torch.tensor(indices))

@@ -1,6 +1,5 @@
 """The paper's GRPO comparison, on TRL."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,53 +7,37 @@ import datasets
 import transformers
 import trl
 
-from ..episode import directives
+from specflow.pictures import as_image
+
 from ..files import Json
+from ..stock import load_processor
 from . import InputError
-from .controller import stop_token, user_turn
 from .model_folder import Export
 from .options import Grpo
-from .prompts import Prompter
+from .preprocessor import Preprocessor
+from .rewards import Reward, score
+from .rows import Row
 from .run import Run
 from .trainable import Trainable
 
 
-def actions_of(thought: str) -> list[str]:
-    """An answer counts as one action."""
-    told = directives(thought)
-    if "ANSWER" in told:
-        return [told["ANSWER"].strip().lower()]
-    return re.findall(r"[^\W_]+", told.get("ACTION_PLAN", told.get("A_PREFIX", "")).lower())
+def example(row: Row, preprocessor: Preprocessor, special_tokens: Sequence[str]) -> Json:
+    """TRL takes a message, and applies the chat template itself."""
+    text = preprocessor.native.trace_text(preprocessor.query(row), row.trace)
+    if token := next((token for token in special_tokens if token in text), None):
+        raise InputError(f"{row.place}: TRL would read {token} as a special token, and the engine as text")
+    content = [{"type": "text", "text": text}, {"type": "image"}]
+    view = preprocessor.controller_view(preprocessor.workspace(row, "before"))
+    return {"prompt": [{"role": "user", "content": content}], "image": as_image(view), "row": row}
 
 
-def prefix_share(plan: Sequence[str], expected: Sequence[str]) -> float:
-    """The longest correct prefix, over the expected plan's length."""
-    if not expected:
-        return float(not plan)
-    matches = [action == wanted for action, wanted in zip(plan, expected, strict=False)]
-    return [*matches, False].index(False) / len(expected)
-
-
-def prefix_reward(completions: list[list[Json]], thought: list[str], **_: Any) -> list[float]:
-    replies = (completion[0]["content"] for completion in completions)
-    return [prefix_share(actions_of(reply), actions_of(own)) for reply, own in zip(replies, thought, strict=True)]
-
-
-def prompts(run: Run, prompter: Prompter, count: int) -> Any:
+def prompts(run: Run, preprocessor: Preprocessor, special_tokens: Sequence[str], count: int) -> Any:
     """Made only as they are needed. The library hashes this function, so it must not hold on to the run."""
-    data, framing, markers = run.data, run.framing, prompter.markers
+    data = run.data
 
     def examples(batch: Json) -> Json:
-        rows = [data.batch(index, 0, 1)[0] for index in batch["index"]]
-        texts = [framing.controller_text(row) for row in rows]
-        for row, text in zip(rows, texts, strict=True):
-            if marker := markers.search(text):
-                raise InputError(f"{row.place}: TRL would read {marker[0]} as a special token, and the engine as text")
-        return {
-            "prompt": [user_turn(text) for text in texts],
-            "image": [framing.controller_view(framing.workspace(row, "before")) for row in rows],
-            "thought": [row.thought for row in rows],
-        }
+        made = [example(data.batch(index, 0, 1)[0], preprocessor, special_tokens) for index in batch["index"]]
+        return {column: [each[column] for each in made] for column in made[0]}
 
     return datasets.Dataset.from_dict({"index": range(count)}).with_transform(examples)
 
@@ -72,16 +55,21 @@ class Records(transformers.TrainerCallback):
             self.run.begin()
 
 
-def fit_policy(run: Run, options: Grpo) -> None:
+def fit_policy(run: Run, options: Grpo, reward: Reward) -> None:
     replies, per_pass = options.batch_size * options.rollouts, options.rows_per_pass
     if options.weights == "scratch":
         raise InputError("a new controller earns no reward: train it with `controller --style whole` first")
     if replies % per_pass:
         raise InputError(f"--micro-batch must divide a step's {replies} replies")
     manifest = run.with_facts(run.manifest)
-    prompter = Prompter(run.model.part("controller"), run.model.processor("controller"))
+    preprocessor = Preprocessor(run.model, manifest, "controller")
+    processor = load_processor(run.model.processor("controller"))
+    specials = {
+        number: token.content for number, token in processor.tokenizer.added_tokens_decoder.items() if token.special
+    }
+    [stop_token] = preprocessor.native.thought_ids("")
     # TRL saves the processor with each checkpoint, which takes all of its parts.
-    prompter.processor.video_processor = transformers.Qwen2VLVideoProcessor()
+    processor.video_processor = transformers.Qwen2VLVideoProcessor()
     controller = Trainable(run, "controller", options.weights)
     config = trl.GRPOConfig(
         output_dir=str(run.folder),
@@ -91,9 +79,7 @@ def fit_policy(run: Run, options: Grpo) -> None:
         temperature=options.temperature,
         max_completion_length=manifest.max_thought_tokens,
         # A reply with a picture's token in it could not be read back.
-        generation_kwargs={
-            "suppress_tokens": [token for token in prompter.special_ids.values() if token != stop_token(run)]
-        },
+        generation_kwargs={"suppress_tokens": [token for token in specials if token != stop_token]},
         per_device_train_batch_size=per_pass,
         gradient_accumulation_steps=replies // per_pass,
         max_steps=run.steps,
@@ -111,12 +97,16 @@ def fit_policy(run: Run, options: Grpo) -> None:
         save_total_limit=2,
         report_to="none",
     )
+
+    def row_reward(completions: list[list[Json]], row: list[Row], **_: Any) -> list[float]:
+        return [score(reward, reply[0]["content"], each) for reply, each in zip(completions, row, strict=True)]
+
     trainer = trl.GRPOTrainer(
         controller.adapted,
-        prefix_reward,
+        row_reward,
         config,
-        prompts(run, prompter, run.steps * options.batch_size * run.processes),
-        processing_class=prompter.processor,
+        prompts(run, preprocessor, list(specials.values()), run.steps * options.batch_size * run.processes),
+        processing_class=processor,
         callbacks=[Records(run)],
     )
     if trainer.ref_model is not None:

@@ -1,77 +1,41 @@
 """A model's `specflow.json` and its parts: reading the one that a run starts from, and writing the new one."""
 
+import json
 import os
-import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
-from urllib.parse import unquote
+from typing import Any
 
-import huggingface_hub
-from pydantic import BaseModel, ValidationError
+from specflow import _native
 
 from ..files import MODELS, Json
 from . import InputError
-from .options import Schedule, describe
+from .options import Schedule
 
 MANIFEST = "specflow.json"
 PARTS = ("controller", "controller_processor", "transformer", "text_encoder", "processor", "vae", "scheduler")
 PROCESSORS = {"controller": "controller_processor", "text_encoder": "processor"}
 PROCESSOR_FILES = ("tokenizer", "chat_template", "preprocessor", "video_preprocessor", "special_tokens", "added_tokens")
 LORAS = {"transformer": "loras", "controller": "controller_loras"}
-HUB_ID = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<inside>.+))?")
-STRENGTH = re.compile(r":[-+.\deE]+$")
 
 
-class Manifest(BaseModel, extra="allow", frozen=True):
-    """The fields that training reads. The others are passed on as they are."""
+class Manifest:
+    """Its attributes are the fields of a specflow.json, which the engine has checked and given their defaults."""
 
-    version: Literal[1]
-    transformer: str
-    text_encoder: str
-    controller: str | None = None
-    processor: str | None = None
-    controller_processor: str | None = None
-    vae: str | None = None
-    scheduler: str | None = None
-    loras: list[str] = []
-    controller_loras: list[str] = []
+    def __init__(self, written: Json) -> None:
+        vars(self).update(json.loads(_native.complete_manifest(json.dumps(written))))
+        self.written, self.trained = written, written.get("trained", {})
 
-    start: Literal["workspace", "noise"]
-    block: int
-    bands: list[int]
-    schedule: Schedule
-    steps: int
-    guidance: float
-    negative_prompt: str = ""
-    rescale: bool = False
-    shift: float | None = None
-    resize: bool = True
-    picture_labels: bool = True
-    whole_references: bool = False
-
-    condition: Literal["guide", "trace"]
-    condition_template: str
-    condition_skip: int = 0
-    picture_template: str = ""
-    workspace_area: int | None = None
-    encoder_area: int | None = None
-    view_area: int | None = None
-
-    max_thought_tokens: int = 256
-    pictures: Literal["any", "tiles"] = "any"
-    prompts: dict[str, str] = {}
-    image_prompts: dict[str, str] = {}
-    question_prompt: str | None = None
-    trained: Json = {}
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a manifest has no {name}")
 
     @property
     def schedules(self) -> list[Schedule]:
         return self.trained.get("schedule") or [self.schedule]
 
     def changed(self, trained: Json | None = None, **fields: Any) -> "Manifest":
-        return self.model_copy(update=fields | {"trained": self.trained | (trained or {})})
+        return Manifest(self.written | fields | {"trained": self.trained | (trained or {})})
 
 
 class ModelFolder:
@@ -80,21 +44,13 @@ class ModelFolder:
         if not (self.path / MANIFEST).is_file():
             raise InputError(f"{name} is neither a built-in model nor a folder with a {MANIFEST}")
         try:
-            self.manifest = Manifest.model_validate_json((self.path / MANIFEST).read_text(encoding="utf-8-sig"))
-        except (ValidationError, UnicodeDecodeError) as error:
-            raise InputError(f"cannot use {self.path / MANIFEST}: {describe(error)}") from error
+            self.manifest = Manifest(json.loads((self.path / MANIFEST).read_bytes()))
+        except (InputError, ValueError) as error:
+            raise InputError(f"cannot use {self.path / MANIFEST}: {error}") from error
 
     def locate(self, name: str) -> Path:
         """A path from the model's folder, or else a hub id."""
-        if (self.path / name).exists():
-            return self.path / name
-        if not (found := HUB_ID.fullmatch(name)):
-            raise InputError(f"{self.path / name} does not exist, and {name} is no hub id")
-        inside, revision = found["inside"] or "", unquote(found["revision"] or "main")
-        wanted = [inside, f"{inside}/*"] if inside else None
-        return Path(
-            huggingface_hub.snapshot_download(found["repository"], revision=revision, allow_patterns=wanted), inside
-        )
+        return _native.download(self.path, name)
 
     def part(self, part: str) -> Path:
         if (name := getattr(self.manifest, part)) is None:
@@ -103,6 +59,11 @@ class ModelFolder:
 
     def processor(self, part: str) -> Path:
         return self.part(PROCESSORS[part] if getattr(self.manifest, PROCESSORS[part]) else part)
+
+    def copy_processor(self, part: str, folder: Path) -> None:
+        for file in self.processor(part).iterdir():
+            if file.name.startswith(PROCESSOR_FILES):
+                shutil.copyfile(file, folder / file.name)
 
 
 class Export:
@@ -128,13 +89,12 @@ class Export:
         # The libraries write configs in their newest dialect, and training changes nothing in them.
         for file in self.source.part(part).glob("*config.json"):
             shutil.copyfile(file, self.out / part / file.name)
-        for file in self.source.processor(part).iterdir() if part in PROCESSORS else []:
-            if file.name.startswith(PROCESSOR_FILES):
-                shutil.copyfile(file, self.out / part / file.name)
+        if part in PROCESSORS:
+            self.source.copy_processor(part, self.out / part)
 
     def carry(self, name: str, new_name: str) -> str:
         """A LoRA refers to its base. Any other model gets copies of the folders that lay inside its source."""
-        if not (self.source.path / STRENGTH.sub("", name)).exists():
+        if not (self.source.path / _native.parse_lora(name)[0]).exists():
             return name
         source = self.source.path / name
         if self.new_loras or Path(name).is_absolute() or not source.is_dir():
@@ -144,14 +104,14 @@ class Export:
 
     def finish(self, manifest: Manifest) -> None:
         """The manifest appears last, so a folder that has one is whole."""
-        fields = manifest.model_dump(exclude_unset=True)
+        fields = dict(manifest.written)
         for part in (part for part in PARTS if fields.get(part) and part not in self.replaced):
             fields[part] = self.carry(fields[part], part)
         for field in (field for field in LORAS.values() if fields.get(field) and field not in self.replaced):
             fields[field] = [self.carry(name, f"{field}-{index}") for index, name in enumerate(fields[field])]
         for field, name in self.new_loras.items():
             fields[field] = [*fields.get(field, []), name]
-        text = Manifest.model_validate(fields | self.replaced).model_dump_json(exclude_unset=True, indent=2)
+        text = json.dumps(Manifest(fields | self.replaced).written, indent=2, ensure_ascii=False)
         write_whole(self.out / MANIFEST, lambda path: path.write_text(text + "\n", encoding="utf-8"))
 
 

@@ -52,8 +52,8 @@ class Options:
     """Levels that must not be generated, such as a benchmark's."""
     batch_cells: PositiveInt | None = None
     """Give a batch of large generated levels fewer rows, so that it has at most this many cells."""
-    binary: str = "specflow"
-    """The engine, which generates the levels."""
+    binary: str | None = None
+    """A `specflow` binary to generate the levels, in place of the installed module."""
 
     steps: PositiveInt | None = None
     """Optimiser steps. Generated levels need it, and with --data it replaces --epochs."""
@@ -151,7 +151,7 @@ class Controller(Supervised):
 
 @dataclass(frozen=True, kw_only=True)
 class Grpo(Options):
-    """Train the controller by GRPO, with the longest correct prefix of its plan as the reward."""
+    """Train the controller by GRPO, by default with the longest correct prefix of its plan as the reward."""
 
     style: Literal["hops", "detail", "whole"] = "whole"
     """How the expert thinks; see `specflow dataset --help`."""
@@ -159,6 +159,8 @@ class Grpo(Options):
     batch_size: PositiveInt = 64
     """Prompts in a step, for each process."""
     learning_rate: PositiveFloat = 1e-6
+    reward: str | None = None
+    """Your own, as `module:function`. It takes a reply and its row, and returns a number."""
     rollouts: Annotated[int, Field(ge=2)] = 4
     """Replies to each prompt."""
     kl: NonNegativeFloat = 0.01

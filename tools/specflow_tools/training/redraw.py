@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 from torch.nn.functional import avg_pool2d
 
-from ..episode import directives
+from specflow import Thought
+
 from ..pictures import to_picture
 from ..spectral import idct
 from . import InputError
@@ -38,7 +39,7 @@ class PrepareRedraws:
         by_detail = defaultdict(list)
         for place, row in enumerate(rows):
             if row.previous and row.trace and torch.rand(()) < self.share:
-                by_detail[directives(row.trace[-1]).get("DETAIL", "high").strip()].append(place)
+                by_detail[Thought(row.trace[-1]).detail].append(place)
         return [
             Redraw(places, self.previous_hops([rows[place] for place in places], detail))
             for detail, places in by_detail.items()
@@ -46,7 +47,7 @@ class PrepareRedraws:
 
     def previous_hops(self, rows: Sequence[Row], detail: str) -> FlowBatch:
         """With any schedule and number of steps that the flow was trained for."""
-        manifest = self.prepare.framing.manifest
+        manifest = self.prepare.preprocessor.manifest
         least, most = manifest.trained.get("steps", [manifest.steps] * 2)
         return self.prepare([previous_hop(row) for row in rows], None)._replace(
             schedule=manifest.schedules[torch.randint(len(manifest.schedules), ())],
@@ -57,7 +58,7 @@ class PrepareRedraws:
 
 def previous_hop(row: Row) -> Row:
     *trace, thought = row.trace
-    guide = directives(thought).get("GUIDE", "")
+    guide = Thought(thought).guide
     return row.model_copy(
         update={"before": row.previous, "after": row.before, "guide": guide, "thought": thought, "trace": trace}
     )

@@ -4,21 +4,20 @@ import base64
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BytesIO
 from pathlib import Path
 from typing import Literal
 
-from PIL import ExifTags, Image
 from pydantic import BaseModel
 
-from ..pictures import FORMATS, read_picture
+from specflow import _native
+
+from ..files import Json
 from . import InputError
 from .options import Task, describe
 
-Part = Literal["flow", "controller"]
+# What learns from the rows. GRPO with a user's reward needs less of them than the controller does.
+Part = Literal["flow", "controller", "reward"]
 Role = Literal["first", "previous", "before", "after"]
-# The EXIF orientations from this one on swap a picture's sides.
-FIRST_SIDEWAYS = 5
 ONE_OBJECT = "each line must be one JSON object"
 
 
@@ -36,6 +35,8 @@ class Row(BaseModel):
     # Not from the file: the folder that its pictures' names start from, and its place for messages.
     folder: Path
     place: str
+    # All of its fields, for a reward to read.
+    as_written: Json = {}
 
     @property
     def is_whole_route(self) -> bool:
@@ -54,6 +55,8 @@ class Row(BaseModel):
         return [*(self.model_copy(update={"before": name}) for name in self.earlier), self]
 
     def teaches(self, part: Part) -> bool:
+        if part == "reward":
+            return self.query is not None
         if part == "controller":
             if self.thought is not None and self.query is None:
                 raise InputError(f"{self.place}: a row with a thought needs a query")
@@ -63,25 +66,20 @@ class Row(BaseModel):
         return self.after is not None
 
     @contextmanager
-    def file(self, role: Role) -> Iterator[Path | BytesIO]:
+    def file(self, role: Role) -> Iterator[Path | bytes]:
         name = getattr(self, role) or self.before
         try:
             if name.startswith("data:"):
-                yield BytesIO(base64.b64decode(name.partition(";base64,")[2]))
+                yield base64.b64decode(name.partition(";base64,")[2])
             else:
                 yield self.folder / name.replace("\\", "/")
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise InputError(f"{self.place}: cannot read `{role}` as a PNG, JPEG or WebP picture: {error}") from error
-
-    def picture(self, role: Role) -> Image.Image:
-        with self.file(role) as file:
-            return read_picture(file)
+        except (InputError, ValueError) as error:
+            raise InputError(f"{self.place}: cannot read `{role}`: {error}") from error
 
     def size(self, role: Role) -> tuple[int, int]:
         """The upright width and height."""
-        with self.file(role) as file, Image.open(file, formats=FORMATS) as picture:
-            is_sideways = picture.getexif().get(ExifTags.Base.Orientation, 1) >= FIRST_SIDEWAYS
-            return (picture.height, picture.width) if is_sideways else picture.size
+        with self.file(role) as file:
+            return _native.picture_size(file)
 
 
 def numbered_lines(content: bytes, name: str) -> list[tuple[int, str]]:
@@ -102,7 +100,7 @@ def parse_rows(content: bytes, name: str, folder: Path) -> list[Row]:
             fields = json.loads(line)
             if not isinstance(fields, dict):
                 raise ValueError(ONE_OBJECT)
-            rows.append(Row.model_validate(fields | {"folder": folder, "place": place}))
+            rows.append(Row.model_validate(fields | {"folder": folder, "place": place, "as_written": fields}))
         except json.JSONDecodeError as error:
             raise InputError(f"{place}: {ONE_OBJECT} ({error.msg} at column {error.colno})") from error
         except (ValueError, RecursionError) as error:

@@ -14,9 +14,9 @@ from ..files import Json, read_json, write_json
 from ..stock import Runtime
 from . import InputError
 from .data import FileData, GeneratedData
-from .framing import Framing
 from .model_folder import Manifest, ModelFolder, write_whole
 from .options import FREE_TO_CHANGE, Flow, Grpo, Options
+from .preprocessor import Preprocessor
 from .rows import Part
 
 STATE_FOLDER = "training"
@@ -38,12 +38,14 @@ class Run:
 
         self.model = ModelFolder(options.model)
         self.part: Part = "flow" if isinstance(options, Flow) else "controller"
-        self.framing = Framing.of(self.model, self.model.manifest)
+        language_model = "text_encoder" if self.part == "flow" else "controller"
+        preprocessor = Preprocessor(self.model, self.model.manifest, language_model)
         # TRL makes its own batches, of single rows.
         batch_size = 1 if isinstance(options, Grpo) else options.batch_size
         self.data: FileData | GeneratedData
         if options.data:
-            self.data = FileData(options.data, self.part, self.framing, batch_size, options.seed)
+            part: Part = "reward" if isinstance(options, Grpo) and options.reward else self.part
+            self.data = FileData(options.data, part, preprocessor, batch_size, options.seed)
             batches = options.epochs * len(self.data.batches)
             self.steps = options.steps or math.ceil(batches * batch_size / (options.batch_size * self.processes))
         elif options.steps:
@@ -53,7 +55,6 @@ class Run:
         self.manifest = self.model.manifest
         if self.data.facts.has_other_pictures and self.manifest.pictures == "tiles":
             self.manifest = self.manifest.changed(pictures="any")
-            self.framing = Framing.of(self.model, self.manifest)
         self.lock = filelock.FileLock(self.folder / "lock", blocking=False)
         torch.manual_seed(options.seed)
 

@@ -8,8 +8,10 @@ import diffusers
 import peft
 import torch
 
+from specflow import _native
+
 from . import InputError
-from .model_folder import LORAS, STRENGTH, Export
+from .model_folder import LORAS, Export
 from .run import Run
 from .scratch import new_language_model, new_transformer
 
@@ -67,7 +69,8 @@ def load(run: Run, part: str, weights: str) -> Any:
     else:
         network = runtime.load_transformers(folder)
     for name in getattr(run.model.manifest, LORAS[part]) if part in LORAS else []:
-        if STRENGTH.search(name) or not ((adapter := run.model.locate(name)) / "adapter_config.json").is_file():
+        path, strength = _native.parse_lora(name)
+        if strength != 1 or not ((adapter := run.model.locate(str(path))) / "adapter_config.json").is_file():
             raise InputError(
                 f"the {part} has the LoRA {name}, and training goes on only from PEFT folders at strength 1"
             )

@@ -11,7 +11,6 @@ from engine import FIXTURES, GOLDEN, ROOT, specflow
 from toys import assert_refused, distance, small_qwen, toy, train, trainer
 
 from specflow_tools.files import read_json
-from specflow_tools.training.grpo import actions_of, prefix_share
 from specflow_tools.training.rows import Row
 
 LAKE = {"before": str(GOLDEN / "lake4.png"), "task": "lake", "query": read_json(GOLDEN / "lake4.json")["query"]}
@@ -100,14 +99,6 @@ def test_a_controller_that_accumulates_is_given_the_engines_prompt(tmp_path):
     task = trainer(line, "nano", out)
     batch = task.prepare([row], None)
     assert len(batch.inputs["image_grid_thw"]) == 2 and torch.equal(task.logits(batch).argmax(-1), batch.targets)
-
-
-@pytest.mark.parametrize(
-    ("reply", "share"),
-    [("ACTION_PLAN: R, R, D, pick", 1), ("ACTION_PLAN: R R U pick", 0.5), ("ACTION_PLAN: D R D pick", 0), ("R R", 0)],
-)
-def test_the_reward_is_the_longest_correct_prefix(reply, share):
-    assert prefix_share(actions_of(reply), actions_of("ACTION_PLAN: R R D pick")) == share
 
 
 @pytest.mark.parametrize("weights", ["all --learning-rate 2e-4", "lora --learning-rate 2e-3"])

@@ -9,16 +9,18 @@ from PIL import ExifTags, Image
 
 from specflow_tools.training import InputError
 from specflow_tools.training.data import FileData
-from specflow_tools.training.framing import Framing
 from specflow_tools.training.model_folder import ModelFolder
+from specflow_tools.training.preprocessor import Preprocessor
 
 LAKE, MAZE = str(GOLDEN / "lake4.png"), str(GOLDEN / "maze5.png")
 PAIR = {"before": LAKE, "after": LAKE, "guide": "Dessine l'été\u2028."}
+NANO = ModelFolder("nano")
+PREPROCESSOR = Preprocessor(NANO, NANO.manifest, "controller")
 
 
 def read(folder, content, part="flow", batch_size=2):
     (folder / "hops.jsonl").write_bytes(content)
-    return FileData(folder, part, Framing(ModelFolder("nano").manifest, None), batch_size, seed=0)
+    return FileData(folder, part, PREPROCESSOR, batch_size, seed=0)
 
 
 def lines(*rows, end="\n"):
@@ -48,8 +50,9 @@ def test_pictures_are_read_as_the_engine_reads_them(tmp_path):
     Image.new("RGBA", (8, 16), (9, 9, 9, 0)).save(tmp_path / "in/clear.png", exif=sideways)
     Image.fromarray(np.full((8, 16), 100 * 257, np.uint16)).save(tmp_path / "deep.png")
     [row] = read(tmp_path, lines({"before": "in\\clear.png", "after": "deep.png", "guide": ""}).encode()).batch(0, 0, 1)
-    assert row.picture("before").getcolors() == [(128, (255,) * 3)]
-    assert row.picture("after").getcolors() == [(128, (100,) * 3)] and row.picture("before").size == (16, 8)
+    before, after = (PREPROCESSOR.workspace(row, role) for role in ("before", "after"))
+    assert before.getcolors() == [(128, (255,) * 3)] and before.size == row.size("before") == (16, 8)
+    assert after.getcolors() == [(128, (100,) * 3)]
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,20 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import filelock
 import pytest
 import torch
-from engine import FIXTURES, NANO, ROOT, specflow
-from toys import arguments, assert_refused, curves, toy, train
+from engine import BINARY, FIXTURES, specflow
+from toys import arguments, assert_refused, curves, small_qwen, toy, train, trainer
 
+from specflow import Engine
 from specflow_tools.files import read_json, write_json
 from specflow_tools.training.__main__ import main
-from specflow_tools.training.loop import Loop
+from specflow_tools.training.loop import Loop, Passes, unchanged
 from specflow_tools.training.muon import Muon32
 
 FLOW = "flow --weights scratch --size 3 2x4 --steps 6 --flow-steps 2 --optimiser muon --log-every 1 --save-every 2"
@@ -112,7 +111,9 @@ def test_bad_settings_are_refused(line, cause, model, tmp_path, capsys):
 def test_what_is_not_a_model_is_refused(tmp_path, capsys):
     assert_refused(capsys, FLOW, tmp_path, tmp_path / "out", "specflow.json")
     (tmp_path / "specflow.json").write_text('{"version": 2}')
-    assert_refused(capsys, FLOW, tmp_path, tmp_path / "out", "version", "transformer: Field required")
+    assert_refused(capsys, FLOW, tmp_path, tmp_path / "out", "version is 2")
+    (tmp_path / "specflow.json").write_text('{"version": 1}')
+    assert_refused(capsys, FLOW, tmp_path, tmp_path / "out", "specflow.json", "missing field")
 
 
 def test_a_run_that_was_stored_before_an_option_existed_resumes(model, tmp_path, capsys):
@@ -153,13 +154,24 @@ def test_a_model_trained_on_other_pictures_takes_them(tmp_path):
     assert read_json(tmp_path / "levels/specflow.json")["pictures"] == "tiles"
 
 
-def test_an_installed_copy_finds_the_built_in_models(tmp_path):
-    for folder in ("tools", "models"):
-        shutil.copytree(ROOT / folder, tmp_path / "source" / folder, ignore=shutil.ignore_patterns(".*", "build"))
-    build = "from setuptools.build_meta import build_wheel; build_wheel('../..')"
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path / "source/tools", check=True)
-    shutil.rmtree(tmp_path / "source")
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), installed := tmp_path / "site/packages", "zip")
-    find = "from specflow_tools.training.model_folder import ModelFolder as M; M('qwen'); print(M('nano').path)"
-    nano = Path(subprocess.check_output([sys.executable, "-c", find], cwd=installed, text=True).strip())
-    assert nano.is_relative_to(installed) and (nano / WEIGHTS).read_bytes() == (NANO / WEIGHTS).read_bytes()
+def test_a_binary_generates_the_same_levels(model, tmp_path, capsys):
+    line = f"{FLOW} --steps 1"
+    train(line, model, tmp_path / "module")
+    train(f"{line} --binary {BINARY}", model, tmp_path / "binary")
+    assert losses(tmp_path / "module") == losses(tmp_path / "binary")
+    assert_refused(capsys, f"{line} --binary missing", model, tmp_path / "out", "cannot generate levels", "missing")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_make_the_batches_that_the_main_process_makes(method, tmp_path):
+    """These pictures are resized, on rayon's threads, which a fork leaves behind."""
+    task = trainer("controller --steps 1 --size 4 --batch-size 2", small_qwen(tmp_path), tmp_path / "out", False)
+    passes = Passes(task.run.data, task.prepare, task.options, 0, 1)
+    Engine("nano", device="cpu").solve("SG", max_hops=2)
+    expected = passes[0][0][2].inputs
+    loader = torch.utils.data.DataLoader(
+        passes, None, sampler=[0], num_workers=1, collate_fn=unchanged, multiprocessing_context=method, timeout=600
+    )
+    [[(_, _, batch), _]] = loader
+    assert batch.inputs.keys() == expected.keys()
+    assert all(torch.equal(batch.inputs[name], expected[name]) for name in expected)

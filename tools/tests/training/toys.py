@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from engine import BINARY, FIXTURES, NANO, ROOT
+from engine import FIXTURES, NANO, ROOT
 
 from specflow_tools.files import read_json, write_json
 from specflow_tools.training.__main__ import main, parse
@@ -48,7 +48,7 @@ def small_qwen(folder, **settings):
 
 
 def arguments(line, model, out):
-    return [*shlex.split(line), *map(str, ["--model", model, "--out", out, "--binary", BINARY, "--workers", 0])]
+    return [*shlex.split(line), *map(str, ["--model", model, "--out", out, "--workers", 0])]
 
 
 def train(line, model, out):
