@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from PIL import Image
 
-from .files import read_json
+from .files import Json, read_json
 from .pictures import to_floats, to_picture
 from .spectral import active_sides, dct, idct, pad
 from .stock import (
@@ -39,8 +39,6 @@ NOT_IMPLEMENTED: dict[str, Any] = {
     "controller_loras": [],
     "resize": True,
     "picture_labels": True,
-    "workspace_area": None,
-    "view_area": None,
 }
 
 
@@ -61,12 +59,20 @@ class Settings:
     negative_prompt: str = ""
     # With an area, the text encoder also sees the view.
     encoder_area: int | None = None
+    workspace_area: int | None = None
+    view_area: int | None = None
     rescale: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:
         if self.start == "noise" and self.schedule != "dense":
             raise ValueError("the reference starts from noise only with the dense schedule")
+
+    @classmethod
+    def of(cls, manifest: Json) -> Self:
+        given = {field.name: manifest[field.name] for field in fields(cls) if field.name in manifest}
+        picture = manifest.get("picture_template", "").replace("{number}", "1")
+        return cls(**given | {"condition_template": given["condition_template"].replace("{pictures}", picture)})
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,10 @@ class Hop:
     # What the flow drew after the thought, and the noise it started from.
     drawn: torch.Tensor | None = None
     noise: torch.Tensor | None = None
+
+
+def hop_noise(shape: Sequence[int], seed: int, hop: int) -> torch.Tensor:
+    return UNIT.sample(shape, f"noise {seed} {hop}")
 
 
 def directives(thought: str) -> dict[str, str]:
@@ -103,12 +113,7 @@ class Model:
         manifest = read_json(folder / "specflow.json")
         if lacking := [name for name, plain in NOT_IMPLEMENTED.items() if manifest.get(name, plain) != plain]:
             raise ValueError(f"the reference does not implement {', '.join(lacking)} of {folder / 'specflow.json'}")
-        given = {field.name: manifest[field.name] for field in fields(Settings) if field.name in manifest}
-        picture = manifest.get("picture_template", "").replace("{number}", "1")
-        settings = Settings(
-            **given | {"condition_template": given["condition_template"].replace("{pictures}", picture)}
-        )
-        transformer = folder / manifest["transformer"]
+        settings, transformer = Settings.of(manifest), folder / manifest["transformer"]
         return cls(
             settings,
             LanguageModel(runtime, folder / manifest["controller"]),
@@ -119,31 +124,48 @@ class Model:
         )
 
     def hops(self, picture: Image.Image, query: str) -> Iterator[Hop]:
-        settings, view, trace = self.settings, picture, query + "\n"
-        floats = to_floats(picture).to(self.transformer.runtime.device)
-        workspace = self.vae.encode(floats) if self.vae else floats
+        settings, trace = self.settings, query + "\n"
+        view = resize_to_area(picture, settings.workspace_area) if settings.workspace_area else picture
+        workspace = self.encode(view)
         _, height, width = workspace.shape
         # The padding is added once and then redrawn with the rest.
-        canvas = workspace if settings.schedule == "dense" else pad(workspace, settings.block, settings.bands)
+        canvas = self.padded(workspace)
         for number in range(settings.max_hops):
             if number:
-                view = to_picture(self.vae.decode(workspace) if self.vae else workspace)
-            thought = self.controller.reply([trace, view], settings.max_thought_tokens)
+                view = self.decode(workspace)
+            area = settings.view_area
+            shown = resize_to_area(view, area) if area and view.width * view.height > area else view
+            thought = self.controller.reply([trace, shown], settings.max_thought_tokens)
             trace += thought.text + "\n"
             told = directives(thought.text)
             if told.keys() & {"DONE", "ACTION_PLAN", "ANSWER"}:
                 yield Hop(workspace, thought)
                 return
             condition = trace if settings.condition == "trace" else told.get("GUIDE", "")
-            if settings.start == "noise":
-                noise = UNIT.sample(canvas.shape, f"noise {settings.seed} {number}").to(canvas)
-                canvas = self.draw_densely(noise, self.velocity(condition, view, [workspace]))
-            else:
-                noise = None
-                canvas = self.redraw(canvas, self.velocity(condition, view, []), told.get("DETAIL", "").strip())
+            canvas, noise = self.draw(canvas, workspace, view, condition, told.get("DETAIL", "").strip(), number)
             drawn = canvas[:, :height, :width]
             yield Hop(workspace, thought, drawn, noise)
             workspace = drawn
+
+    def encode(self, picture: Image.Image) -> torch.Tensor:
+        floats = to_floats(picture).to(self.transformer.runtime.device)
+        return self.vae.encode(floats) if self.vae else floats
+
+    def decode(self, workspace: torch.Tensor) -> Image.Image:
+        return to_picture(self.vae.decode(workspace) if self.vae else workspace)
+
+    def padded(self, workspace: torch.Tensor) -> torch.Tensor:
+        settings = self.settings
+        return workspace if settings.schedule == "dense" else pad(workspace, settings.block, settings.bands)
+
+    def draw(
+        self, canvas: torch.Tensor, workspace: torch.Tensor, view: Image.Image, condition: str, detail: str, hop: int
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The next canvas, and the noise that it started from."""
+        if self.settings.start != "noise":
+            return self.redraw(canvas, self.velocity(condition, view, []), detail), None
+        noise = hop_noise(canvas.shape, self.settings.seed, hop).to(canvas)
+        return self.draw_densely(noise, self.velocity(condition, view, [workspace])), noise
 
     def encode_condition(self, text: str, view: Image.Image) -> torch.Tensor:
         area = self.settings.encoder_area
@@ -172,7 +194,7 @@ class Model:
     def draw_densely(self, picture: torch.Tensor, velocity: Velocity) -> torch.Tensor:
         steps = self.settings.steps
         sigmas = [1 - step / steps for step in range(steps + 1)]
-        if self.settings.start == "noise":
+        if self.settings.start == "noise" and self.scheduler:
             sigmas = scheduled_sigmas(self.scheduler, len(pack(picture)), steps)
         for sigma, next_sigma in pairwise(sigmas):
             picture = picture + (next_sigma - sigma) * velocity(picture, sigma)

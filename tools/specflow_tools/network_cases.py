@@ -31,7 +31,7 @@ class Chat:
 
     def __call__(self, networks: Networks) -> Result:
         prompt = f"What's in the cafe\u0301?\n\nAnswer question {self.seed}."
-        parts = [*map(networks.picture, self.pictures), prompt]
+        parts: list[Any] = [*map(networks.picture, self.pictures), prompt]
         reply = networks.language_model(self.model).reply(parts, GREEDY_STEPS)
         facts = {"model": self.model, "pictures": self.pictures, "prompt": prompt, "ids": reply.prompt_ids}
         answer = {"tokens": reply.tokens, "text": reply.text, "least_lead": networks.lead(reply.logits)}

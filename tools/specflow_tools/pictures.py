@@ -1,5 +1,6 @@
 """Pictures: test inputs, and conversion to and from the networks' floats."""
 
+from collections.abc import Callable
 from io import BytesIO
 from pathlib import Path
 
@@ -10,19 +11,24 @@ from PIL import Image, ImageDraw, ImageOps
 FORMATS = ("PNG", "JPEG", "WEBP")
 
 
-def write_pictures(root: Path, sizes: dict[str, tuple[int, int]]) -> None:
+def shapes_picture(size: tuple[int, int]) -> Image.Image:
     """Coloured shapes and thin lines over gradients: no two patches are alike, and edges test the resampling."""
+    random = np.random.default_rng(size)
+    across, down = np.meshgrid(*(np.linspace(0, 255, side) for side in size))
+    picture = Image.fromarray(np.stack([across, down, 255 - across], axis=-1).astype(np.uint8))
+    draw = ImageDraw.Draw(picture)
+    shapes: list[Callable[..., None]] = [draw.ellipse, draw.rectangle, draw.line]
+    for shape in shapes * 8:
+        corner = random.uniform(-0.1, 0.9, 2)
+        box = np.array([corner, corner + random.uniform(0.1, 0.4, 2)]) * size
+        shape(box.round().flatten().tolist(), fill=tuple(random.integers(0, 256, 3).tolist()))
+    return picture
+
+
+def write_pictures(root: Path, sizes: dict[str, tuple[int, int]]) -> None:
     for name, size in sizes.items():
-        random = np.random.default_rng(size)
-        across, down = np.meshgrid(*(np.linspace(0, 255, side) for side in size))
-        picture = Image.fromarray(np.stack([across, down, 255 - across], axis=-1).astype(np.uint8))
-        draw = ImageDraw.Draw(picture)
-        for shape in [draw.ellipse, draw.rectangle, draw.line] * 8:
-            corner = random.uniform(-0.1, 0.9, 2)
-            box = np.array([corner, corner + random.uniform(0.1, 0.4, 2)]) * size
-            shape(box.round().flatten().tolist(), fill=tuple(random.integers(0, 256, 3).tolist()))
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        picture.save(root / name, optimize=True)
+        shapes_picture(size).save(root / name, optimize=True)
 
 
 def read_picture(file: Path | BytesIO) -> Image.Image:

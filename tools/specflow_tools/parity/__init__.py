@@ -1,0 +1,1 @@
+"""Compares the engine with the stock libraries on any checkpoint. See docs/parity.md."""
