@@ -35,7 +35,7 @@ impl Inspector {
         let mut episode = self.episode(query, thoughts, Settings { mode, ..settings.clone() })?;
         for workspace in workspaces {
             episode.picture = workspace.into();
-            episode.show_picture(self.0.chat()?)?;
+            episode.show_picture(self.0.chat()?, false)?;
         }
         Ok(episode.next_thought(self.0.chat()?)?.prompt)
     }
@@ -48,14 +48,14 @@ impl Inspector {
 
     /// With the token that closes a thought.
     pub(crate) fn thought_ids(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.0.chat()?.replies([text])?.concat())
+        self.0.chat()?.whole_reply(text)
     }
 
     pub(crate) fn condition_prompt(&self, text: String, picture: RgbImage, settings: &Settings) -> Result<Arc<Prompt>> {
         let inputs = ConditionInputs { text, pictures: &[picture.into()], detail: Detail::High, size: None };
         // Without guidance no null text is tokenised.
         let settings = super::FlowSettings { guidance: 1.0, ..settings.flow.clone() };
-        let [guide, _] = self.0.flow()?.1.tokenise(inputs, &settings, [None; 2])?.conditions;
+        let [guide, _] = self.0.flow()?.1.tokenise(inputs, &settings, false)?.conditions;
         Ok(guide.context("the guide has no prompt")?.1)
     }
 

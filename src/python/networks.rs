@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use pyo3::prelude::*;
 
-use super::training::Rgb;
+use super::training::{Rgb, manifest_json};
 use super::{Pixels, detached, parse_flags, pixels};
 use crate::backend::{Device, DeviceId};
 use crate::cli::model::{DeviceArguments, ModelArguments};
@@ -87,12 +87,12 @@ impl Networks {
     /// As JSON, with every field.
     #[getter]
     fn manifest(&self, python: Python) -> PyResult<String> {
-        detached(python, || Ok(serde_json::to_string(&self.model.manifest)?))
+        detached(python, || manifest_json(&self.model.manifest))
     }
 
     #[setter]
     fn set_manifest(&mut self, python: Python, fields: &str) -> PyResult<()> {
-        self.model.manifest = detached(python, || Manifest::parse(&serde_json::from_str(fields)?))?;
+        self.model.manifest = detached(python, || Manifest::parse(serde_json::from_str(fields)?))?;
         Ok(())
     }
 
@@ -168,6 +168,7 @@ impl Networks {
                 null_text: None,
                 guidance: 1.0,
                 rescale: false,
+                step_cache: None,
             }])?;
             let mut output = sampler.workspaces.read(&[&workspaces[0]])?.remove(0);
             output.values.iter_mut().zip(&latents[0].values).for_each(|(after, before)| *after -= before);
@@ -187,9 +188,11 @@ impl Networks {
     /// The greedy reply, its tokens and their logits.
     fn generate(&self, python: Python, prompt: &str, picture: Option<Rgb>) -> PyResult<(String, Vec<u32>, Array)> {
         detached(python, || {
+            // With no repetition penalty, the logits alone decide.
+            let greedy = Sampling { temperature: 0.0, ..Sampling::default() };
             let pictures = picture.iter().map(Rgb::image).collect::<Result<_>>()?;
             let mut request =
-                GenerateRequest::new(pictures, prompt, greedy(), self.model.manifest.settings().max_thought_tokens);
+                GenerateRequest::new(pictures, prompt, greedy, self.model.manifest.settings().max_thought_tokens);
             request.record = true;
             let mut engine = Engine::load(&self.open()?, &self.model.clone().without_flow(), self.limits)?;
             let reply = engine.finish(request, |_| {})?;
@@ -203,7 +206,7 @@ impl Networks {
         detached(python, || {
             let mut request = EpisodeRequest::new(picture.image()?, query, self.model.manifest.settings());
             request.forced_noise = noises.iter().map(latent).collect::<Result<_>>()?;
-            (request.record, request.sampling) = (true, Some(greedy()));
+            (request.record, request.sampling.repetition_penalty) = (true, Some(1.0));
             let hops = Engine::load(&self.open()?, &self.model, self.limits)?.finish(request, |_| {})?.hops;
             let logits: Vec<f32> =
                 hops.iter().flat_map(|hop| &hop.recording).flat_map(|kept| &kept.logits).copied().collect();
@@ -211,9 +214,4 @@ impl Networks {
             Ok((hops.into_iter().map(|hop| hop.thought).collect(), logits))
         })
     }
-}
-
-/// With no repetition penalty, so that the logits alone decide.
-fn greedy() -> Sampling {
-    Sampling { temperature: 0.0, ..Sampling::default() }
 }

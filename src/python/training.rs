@@ -8,6 +8,7 @@ use clap::{Parser, ValueEnum};
 use image::RgbImage;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use serde_json::{Map, Value};
 
 use super::{Picture, Pixels, detached, parse_flags, pixels};
 use crate::dataset::{Dataset, Options};
@@ -82,7 +83,7 @@ impl Preprocessor {
     #[new]
     fn new(python: Python, folder: PathBuf, manifest: &str) -> PyResult<Self> {
         fork_safe(python, || {
-            let manifest = Manifest::parse(&serde_json::from_str(manifest)?)?;
+            let manifest = Manifest::parse(serde_json::from_str(manifest)?)?;
             let model = Model::new(Folder::new(folder).with_random_weights(), manifest.clone());
             Ok(Self { inspector: Inspector::new(&model, Limits::default())?, settings: manifest.settings(), manifest })
         })
@@ -134,10 +135,19 @@ impl Preprocessor {
     }
 }
 
+/// A `specflow.json` that has every field.
+pub(super) fn manifest_json(manifest: &Manifest) -> Result<String> {
+    // By way of text, a guidance of 4.1 does not become 4.0999999.
+    let mut fields: Map<String, Value> = serde_json::from_str(&serde_json::to_string(&manifest.settings())?)?;
+    fields.remove("seed");
+    fields.append(&mut serde_json::from_str(&serde_json::to_string(manifest)?)?);
+    Ok(Value::Object(fields).to_string())
+}
+
 /// Checks the JSON of a `specflow.json`, and returns it with every field.
 #[pyfunction]
 pub(super) fn complete_manifest(python: Python, fields: &str) -> PyResult<String> {
-    detached(python, || Ok(serde_json::to_string(&Manifest::parse(&serde_json::from_str(fields)?)?)?))
+    detached(python, || manifest_json(&Manifest::parse(serde_json::from_str(fields)?)?))
 }
 
 /// The path and the strength in `FILE[:STRENGTH]`.

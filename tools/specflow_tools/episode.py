@@ -34,9 +34,12 @@ Velocity = Callable[[torch.Tensor, float], torch.Tensor]
 NOT_IMPLEMENTED: dict[str, Any] = {
     "mode": "specflow",
     "shift": None,
+    "guidance_interval": None,
+    "step_cache": None,
     "temperature": 0,
     "loras": [],
     "controller_loras": [],
+    "task_loras": {},
     "resize": True,
     "picture_labels": True,
 }

@@ -39,9 +39,9 @@ class Outputs:
 
 def plain_settings(manifest: Json) -> Json:
     """Takes the place of those that the stock libraries cannot run."""
-    plain = {name: value for name, value in NOT_IMPLEMENTED.items() if not name.endswith("loras")}
+    plain = {name: value for name, value in NOT_IMPLEMENTED.items() if name not in ("loras", "controller_loras")}
     plain |= {"schedule": "dense"} if manifest["start"] == "noise" else {}
-    return {name: value for name, value in plain.items() if manifest[name] != value}
+    return {name: value for name, value in plain.items() if manifest.get(name) != value}
 
 
 class Case:

@@ -109,6 +109,8 @@ class Export:
             fields[part] = self.carry(fields[part], part)
         for field in (field for field in LORAS.values() if fields.get(field) and field not in self.replaced):
             fields[field] = [self.carry(name, f"{field}-{index}") for index, name in enumerate(fields[field])]
+        if adapters := fields.get("task_loras"):
+            fields["task_loras"] = {task: self.carry(name, f"task_loras-{task}") for task, name in adapters.items()}
         for field, name in self.new_loras.items():
             fields[field] = [*fields.get(field, []), name]
         text = json.dumps(Manifest(fields | self.replaced).written, indent=2, ensure_ascii=False)
