@@ -227,6 +227,12 @@ fn film_strip(python: Python, frames: Vec<(Picture, String)>) -> PyResult<Pixels
     })
 }
 
+/// For a caller that spreads a batch over engines, none of which sees every row.
+#[pyfunction]
+fn unique_names(row: Vec<u8>) -> Vec<(&'static str, u64, String)> {
+    crate::batch::unique_names(row)
+}
+
 #[pyfunction]
 fn main(python: Python, words: Vec<OsString>) -> u8 {
     python.detach(|| crate::cli::main(words))
@@ -241,5 +247,5 @@ mod _native {
         Preprocessor, Thought, complete_manifest, dataset, download, parse_lora, picture_size, read_picture,
     };
     #[pymodule_export]
-    use super::{Call, Engine, Error, film_strip, main};
+    use super::{Call, Engine, Error, film_strip, main, unique_names};
 }

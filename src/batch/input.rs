@@ -103,6 +103,15 @@ pub fn parse(path: &Path) -> Result<impl Iterator<Item = Result<Row>> + Send + u
         .filter_map(move |line| line.map(|line| Row::parse(&line)).with_context(|| failure.clone()).transpose()))
 }
 
+/// What a row may share with no other row: its id and its outputs. Each is a field, a key and the row's own spelling.
+#[cfg(feature = "python")]
+pub(crate) fn unique_names(bytes: Vec<u8>) -> Vec<(&'static str, u64, String)> {
+    let Some(row) = Row::parse(&super::lines::Line { number: 1, bytes, is_too_long: false }) else { return Vec::new() };
+    let id = &row.label.custom_id;
+    let outputs = row.outputs().map(|name| ("output", file_digest(&name).number(), format!("{name:?}")));
+    (!id.is_null()).then(|| ("custom_id", row.key.number(), id.to_string())).into_iter().chain(outputs).collect()
+}
+
 fn cannot_read(path: &Path) -> String {
     format!("cannot read {}", path.display())
 }

@@ -23,6 +23,8 @@ mod signals;
 mod tests;
 
 pub use input::Shard;
+#[cfg(feature = "python")]
+pub(crate) use input::unique_names;
 pub use job::{Batch, Options};
 pub use merge::merge;
 pub use progress::{Tally, Tell};

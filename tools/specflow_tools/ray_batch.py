@@ -7,11 +7,12 @@ import argparse
 import codecs
 import io
 import json
-import posixpath
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from specflow._native import unique_names
 
 from .installed import BINARY_HELP, needs_extra
 from .ray_engine import Engine
@@ -46,25 +47,14 @@ def split_lines(files: pa.Table) -> Iterator[pa.Table]:
 
 def check_names(rows: ray.data.Dataset) -> None:
     """No engine sees every row, so none can tell that two share an id or an output."""
-    seen: set[tuple[str, str]] = set()
+    seen: set[tuple[str, int]] = set()
     for row in rows.iter_rows():
-        for name in unique_names(row["row"]):
-            if name in seen:
-                raise ValueError(f"two rows have the {name[0]} {name[1]!r}")
-            seen.add(name)
+        for field, key, spelling in unique_names(row["row"]):
+            if (field, key) in seen:
+                raise ValueError(f"two rows have the {field} {spelling}")
+            seen.add((field, key))
     if not seen:
         raise ValueError("no row has a custom_id: the input must be JSON Lines in UTF-8, or end in .parquet")
-
-
-def unique_names(row: bytes) -> Iterator[tuple[str, str]]:
-    try:
-        fields = dict(json.loads(row.decode()))
-    except (ValueError, TypeError, RecursionError):
-        return
-    if fields.get("custom_id") is not None:
-        yield "custom_id", str(fields["custom_id"])
-    if isinstance(fields.get("output"), str):
-        yield "output", posixpath.normpath(fields["output"].lower())
 
 
 class Worker:

@@ -81,9 +81,12 @@ def test_parquet_gives_the_same_results_and_an_old_output_is_refused(tmp_path: P
 
 
 @pytest.mark.usefixtures("cluster")
-def test_a_repeated_id_is_refused_before_any_work(tmp_path: Path) -> None:
+def test_a_repeated_id_or_output_is_refused_before_any_work(tmp_path: Path) -> None:
     with pytest.raises(ValueError, match="two rows have the custom_id"):
         run_on_ray(write_rows(tmp_path / "in.jsonl", make_rows(2) * 2), tmp_path / "out")
+    edits = [{"custom_id": 1, "output": "a.png", "n": 2}, {"custom_id": 2, "output": "./A-1.png"}]
+    with pytest.raises(ValueError, match="two rows have the output"):
+        run_on_ray(write_rows(tmp_path / "in.jsonl", edits), tmp_path / "out")
 
 
 def test_an_engine_is_kept_between_batches_and_replaced_when_killed() -> None:
