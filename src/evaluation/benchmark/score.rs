@@ -63,7 +63,7 @@ fn normalised(answer: &str) -> Vec<String> {
         let decimal = word.parse::<f64>().ok().filter(|_| word.contains('.'));
         spelled.map(|number| number.to_string()).or(decimal.map(|number| number.to_string())).unwrap_or(word.into())
     };
-    let mut words = answer.split([' ', '\t', '\r', '\n', ',']).map(word).filter(|word| !word.is_empty()).collect_vec();
+    let mut words = answer.replace(',', " ").split_whitespace().map(word).filter(|word| !word.is_empty()).collect_vec();
     if words.len() > 1 && ARTICLES.contains(&&*words[0]) && words[1].chars().count() > 1 {
         words.remove(0);
     }
