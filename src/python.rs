@@ -1,5 +1,8 @@
 //! The extension module `specflow._native`. `python/specflow` wraps it in the API that users call.
 
+mod networks;
+mod training;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -26,6 +29,11 @@ pyo3::create_exception!(specflow, Error, PyException, "Bad input, or a request t
 /// Runs `work` without the GIL.
 fn detached<T: Send>(python: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     python.detach(work).map_err(|error| Error::new_err(format!("{error:#}")))
+}
+
+fn parse_flags<T: Parser>(flags: Vec<OsString>) -> Result<T> {
+    let without_prefix = |text: String| anyhow::anyhow!("{}", text.trim_start_matches("error: ").trim_end());
+    T::try_parse_from(flags).map_err(|error| without_prefix(error.to_string()))
 }
 
 /// A width, a height and rows of RGB.
@@ -116,11 +124,7 @@ impl Engine {
     #[new]
     fn new(python: Python, flags: Vec<OsString>) -> PyResult<Self> {
         detached(python, || {
-            let without_prefix = |error: clap::Error| {
-                let text = error.to_string();
-                anyhow::anyhow!("{}", text.trim_start_matches("error: ").trim_end())
-            };
-            let Options { model, adapters, service } = Options::try_parse_from(flags).map_err(without_prefix)?;
+            let Options { model, adapters, service } = parse_flags(flags)?;
             let ((devices, limits), model) = (service.choose()?, adapters.add_to(model.open(None)?));
             Service::start(&devices, &model, limits).map(|service| Self { places: service.places(), service })
         })
@@ -223,6 +227,12 @@ fn film_strip(python: Python, frames: Vec<(Picture, String)>) -> PyResult<Pixels
     })
 }
 
+/// For a caller that spreads a batch over engines, none of which sees every row.
+#[pyfunction]
+fn unique_names(row: Vec<u8>) -> Vec<(&'static str, u64, String)> {
+    crate::batch::unique_names(row)
+}
+
 #[pyfunction]
 fn main(python: Python, words: Vec<OsString>) -> u8 {
     python.detach(|| crate::cli::main(words))
@@ -231,5 +241,11 @@ fn main(python: Python, words: Vec<OsString>) -> u8 {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{Call, Engine, Error, film_strip, main};
+    use super::networks::Networks;
+    #[pymodule_export]
+    use super::training::{
+        Preprocessor, Thought, complete_manifest, dataset, download, parse_lora, picture_size, read_picture,
+    };
+    #[pymodule_export]
+    use super::{Call, Engine, Error, film_strip, main, unique_names};
 }

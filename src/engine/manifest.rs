@@ -19,7 +19,7 @@ pub(super) const PICTURES_FIELD: &str = "{pictures}";
 const QUESTION_FIELD: &str = "{question}";
 
 /// Where a hop's flow starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Start {
     Workspace,
@@ -28,7 +28,7 @@ pub enum Start {
 }
 
 /// What a model can look at.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Pictures {
     #[default]
@@ -38,7 +38,7 @@ pub enum Pictures {
 }
 
 /// The values of each setting that the weights were trained for. A missing one means the model's default alone.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Trained {
     mode: Option<Vec<Mode>>,
@@ -55,7 +55,7 @@ struct Trained {
     reworded_queries: bool,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
     #[serde(rename = "version")]
@@ -113,30 +113,30 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn read(folder: &Folder) -> Result<Self> {
-        let fields: Map<String, Value> = folder.json(FILE_NAME)?;
-        let parse = || -> Result<Self> {
-            let version = fields.get("version").unwrap_or(&Value::Null);
-            ensure!(*version == VERSION, "its version is {version}, and this build reads version {VERSION}");
-            let known = serde_json::to_value(Settings::default())?;
-            let is_setting = |(name, _): &(String, Value)| known.get(name).is_some() && name != "seed";
-            let (mut settings, own): (Map<_, _>, Map<_, _>) = fields.into_iter().partition(is_setting);
-            // A misspelt setting shows here, as an unknown field, before it is missed.
-            let mut manifest: Self = serde_json::from_value(own.into())?;
-            let flow = FlowSettings::take(&mut settings, 0, None)?;
-            manifest.defaults = Settings::take(&mut settings, flow)?;
-            for task in manifest.task_loras.keys() {
-                ensure!(Task::from_str(task, false).is_ok(), "task_loras names {task:?}, which is no task");
-            }
-            let takes_question = |prompt: &String| prompt.contains(QUESTION_FIELD);
-            ensure!(manifest.question_prompt.iter().all(takes_question), "question_prompt needs a {QUESTION_FIELD}");
-            ensure!(
-                manifest.condition_template.matches(GUIDE_FIELD).count() == 1,
-                "condition_template needs one {GUIDE_FIELD}"
-            );
-            manifest.settings().check()?;
-            Ok(manifest)
-        };
-        parse().with_context(|| format!("cannot use {}", folder.join(FILE_NAME)))
+        Self::parse(folder.json(FILE_NAME)?).with_context(|| format!("cannot use {}", folder.join(FILE_NAME)))
+    }
+
+    pub(crate) fn parse(fields: Map<String, Value>) -> Result<Self> {
+        let version = fields.get("version").unwrap_or(&Value::Null);
+        ensure!(*version == VERSION, "its version is {version}, and this build reads version {VERSION}");
+        let known = serde_json::to_value(Settings::default())?;
+        let is_setting = |(name, _): &(String, Value)| known.get(name).is_some() && name != "seed";
+        let (mut settings, own): (Map<_, _>, Map<_, _>) = fields.into_iter().partition(is_setting);
+        // A misspelt setting shows here, as an unknown field, before it is missed.
+        let mut manifest: Self = serde_json::from_value(own.into())?;
+        let flow = FlowSettings::take(&mut settings, 0, None)?;
+        manifest.defaults = Settings::take(&mut settings, flow)?;
+        for task in manifest.task_loras.keys() {
+            ensure!(Task::from_str(task, false).is_ok(), "task_loras names {task:?}, which is no task");
+        }
+        let takes_question = |prompt: &String| prompt.contains(QUESTION_FIELD);
+        ensure!(manifest.question_prompt.iter().all(takes_question), "question_prompt needs a {QUESTION_FIELD}");
+        ensure!(
+            manifest.condition_template.matches(GUIDE_FIELD).count() == 1,
+            "condition_template needs one {GUIDE_FIELD}"
+        );
+        manifest.settings().check()?;
+        Ok(manifest)
     }
 
     /// The model's defaults.

@@ -85,12 +85,24 @@ impl Model {
             loras: manifest.loras.iter().map(locate).collect::<Result<_>>()?,
             controller_loras: manifest.controller_loras.iter().map(locate).collect::<Result<_>>()?,
             lora_modules: manifest.task_loras.iter().map(module).collect::<Result<_>>()?,
-            transformer: None,
+            draws,
+            ..Self::new(folder, manifest)
+        })
+    }
+
+    /// The manifest's LoRAs are left out.
+    pub(crate) fn new(folder: Folder, manifest: Manifest) -> Self {
+        let (loras, controller_loras, lora_modules, transformer) = Default::default();
+        Self {
             folder,
             manifest,
-            draws,
+            transformer,
+            loras,
+            controller_loras,
+            lora_modules,
+            draws: true,
             quantization: Quantization::None,
-        })
+        }
     }
 
     /// For edits and image mode, which have no use for its weights.
@@ -106,7 +118,7 @@ impl Model {
 
     /// Where the transformer's weights lie, and their config. A single file has none, and takes that of the manifest's
     /// transformer. If that is a single file too, the config is the published one.
-    pub(super) fn transformer(&self) -> Result<(Folder, MmditConfig)> {
+    pub(crate) fn transformer(&self) -> Result<(Folder, MmditConfig)> {
         let own = || self.folder.part(&self.manifest.transformer);
         let weights = self.transformer.as_ref().map_or_else(own, |path| self.folder.part(&path.to_string_lossy()))?;
         let read = |folder: Folder| {

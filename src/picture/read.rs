@@ -90,6 +90,15 @@ pub fn pixels(bytes: &[u8]) -> Result<u64> {
     Ok(u64::from(width) * u64::from(height))
 }
 
+/// The width and height that [`decode`] would give, from the header alone.
+pub fn upright_size(bytes: &[u8]) -> Result<(u32, u32)> {
+    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+    let mut decoder = read_header(bytes)?;
+    let (width, height) = decoder.dimensions();
+    let is_sideways = matches!(decoder.orientation(), Ok(Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH));
+    Ok(if is_sideways { (height, width) } else { (width, height) })
+}
+
 /// As [`open`], for a file's bytes.
 pub fn decode(bytes: &[u8]) -> Result<RgbImage> {
     let mut decoder = read_header(bytes)?;

@@ -17,5 +17,7 @@ pub use edit::{EditOverrides, EditReport, edit_outputs};
 pub use fields::set_field;
 pub(crate) use fields::{BadField, Fields, field_names};
 pub use problem::Problem;
+#[cfg(feature = "python")]
+pub(crate) use problem::{enlarged, enlarged_size, level_query};
 pub use reply::{ReplyOverrides, ReplyReport};
 pub use report::Report;

@@ -46,7 +46,11 @@ impl fmt::Display for Results {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.scores.fmt(out)?;
         if self.unanswered > 0 {
-            write_measure(out, "unanswered", format_args!("{}, which outgrew --max-model-len", self.unanswered))?;
+            write_measure(
+                out,
+                "unanswered",
+                format_args!("{}, which ended or outgrew the context first", self.unanswered),
+            )?;
         }
         write_measure(out, "picture size", format_args!("{:.3} megapixels on average", self.mean_view_pixels / 1e6))?;
         self.costs.iter().try_for_each(|costs| costs.fmt(out))?;
@@ -118,7 +122,8 @@ fn warnings(model: &Model, settings: &Settings) -> Vec<String> {
 }
 
 fn work(question: &Question, picture: RgbImage, view: (u32, u32), service: &Service, mut settings: Settings) -> Work {
-    let (model, constraint) = (service.model(), Some(Constraint::Choice(question.choices.clone())));
+    let model = service.model();
+    let constraint = (!question.choices.is_empty()).then(|| Constraint::Choice(question.choices.clone()));
     let seed = item_seed(settings.flow.seed, &question.name);
     settings.flow.seed = seed;
     if model.draws {

@@ -14,6 +14,7 @@ from ..files import FIXTURES, REPOSITORY, Json, read_json, write_json
 from .package import SUITES
 from .runner import Step
 
+ADAPTER_SHARE = 0.95
 QUANTIZATIONS = {"bf16": [], "fp8": ["--quantization=fp8"], "fp8-attention": ["--quantization=fp8-attention"]}
 # Kernels that are no default, each with the target and the quantizations that it could make faster.
 VARIANTS = {
@@ -146,6 +147,14 @@ class Steps:
         load = self.specflow("bench", "load", "--json", "--runs=1", "--model", model, *["--width=32"] * self.is_toy)
         yield Step("load bf16", 600, load, obstacle=pytorch)
         yield self.peers(1200)
+        adapters = ["--binary", self.folder / "specflow", "--pipeline", stack, "--folder", self.folder / "adapters"]
+        toy = ["--rows=4", "--no-resize", "--max-model-len=512"] * self.is_toy
+        command = self.python("gpu_check.adapters", *adapters, "--device=cuda", *toy)
+        yield Step("three adapters", 1500, command, self.lost_throughput, obstacle=pytorch)
+
+    def lost_throughput(self, output: str) -> str | None:
+        share = json.loads(output)["share"]
+        return None if self.is_toy or share >= ADAPTER_SHARE else f"{share:.0%} of one adapter's throughput"
 
     def against_default(self, kernels: str, target: str, quantization: str, *flags: str) -> Step:
         default = self.measure("bench", target, quantization, *flags)
