@@ -68,7 +68,7 @@ def test_every_form_of_input_gives_what_the_command_gives(nano):
 
 
 def test_errors_name_their_cause_and_their_input(nano):
-    with pytest.raises(specflow.Error, match="no setting `step`"):
+    with pytest.raises(specflow.Error, match=r"unknown fields.*step"):
         nano.solve(LAKE, step=3)
     with pytest.raises(specflow.Error, match="a Path as a file"):
         nano.solve(str(GOLDEN / "lake4.txt"))
