@@ -46,7 +46,7 @@ struct Arguments {
 enum Command {
     /// Solve a level, or answer a prompt about a picture. Exits 0 if solved, 1 if not, and 2 on bad input
     Solve(solve::Arguments),
-    /// Measure success over generated levels, a folder of levels or a benchmark. Exits 1 if an item or a file failed
+    /// Measure success over generated levels, a folder of levels, a benchmark or your own rows. Exits 1 if an item or a file failed, or below --min-score
     Eval(eval::Arguments),
     /// Measure many settings on the same levels, and write a table and plots
     Sweep(sweep::Arguments),

@@ -40,13 +40,13 @@ fn what_rows_share_is_encoded_once(device: &Device) {
 }
 
 fn cached(prompt: &str, threshold: f32) -> EditRequest {
-    edit(prompt, |settings| (settings.steps, settings.step_cache) = (9, Some(threshold)))
+    edit(prompt, |settings| (settings.steps, settings.step_cache) = (10, Some(threshold)))
 }
 
 fn the_step_cache_decides_for_each_row_alone(device: &Device) {
     let mut engine = load(device, "edit", false);
     let requests =
-        || [cached("red", 1.0), cached("red", 1e-9), edit("red", |settings| settings.steps = 9), cached("blue", 1.0)];
+        || [cached("red", 1.0), cached("red", 1e-9), edit("red", |settings| settings.steps = 10), cached("blue", 1.0)];
     let outputs = together(&mut engine, requests());
     let [eager, strict, plain, _] = &outputs[..] else { panic!() };
     // Four steps warm up, and at most three in a row are skipped.

@@ -147,7 +147,7 @@ class Steps:
         load = self.specflow("bench", "load", "--json", "--runs=1", "--model", model, *["--width=32"] * self.is_toy)
         yield Step("load bf16", 600, load, obstacle=pytorch)
         yield self.peers(1200)
-        adapters = ["--binary", self.folder / "specflow", "--pipeline", stack, "--folder", self.folder / "adapters"]
+        adapters = [f"--binary={self.folder}/specflow", f"--pipeline={stack}", f"--folder={self.folder}/adapters"]
         toy = ["--rows=4", "--no-resize", "--max-model-len=512"] * self.is_toy
         command = self.python("gpu_check.adapters", *adapters, "--device=cuda", *toy)
         yield Step("three adapters", 1500, command, self.lost_throughput, obstacle=pytorch)
