@@ -7,7 +7,11 @@ use specflow::tasks::{Level, Task};
 
 use crate::{level, nano, request, thoughts};
 
-on_every_device!(an_unsolvable_level_stalls, pictures_take_a_flat_share_of_the_cache, generated_levels_are_solved);
+on_every_device!(
+    an_unsolvable_level_is_given_up_and_endless_searching_stalls,
+    pictures_take_a_flat_share_of_the_cache,
+    generated_levels_are_solved
+);
 
 const SEARCH: &str = "GUIDE: Search from the goal.";
 
@@ -29,13 +33,15 @@ fn generated_levels_are_solved(device: &Device) {
     }
 }
 
-fn an_unsolvable_level_stalls(device: &Device) {
+fn an_unsolvable_level_is_given_up_and_endless_searching_stalls(device: &Device) {
     let (mut engine, level) = (nano(device), level("SFHF\nFFHF\nHHHF\nFFFG"));
     let outcome = engine.run(request(&engine, &level, &Overrides::default()), |_| {}).unwrap();
-    assert_eq!(
-        (outcome.finish_reason, thoughts(&outcome)),
-        (FinishReason::Stalled, vec![format!("{SEARCH}\nDETAIL: low"); 4])
-    );
+    assert_eq!((outcome.finish_reason, outcome.answer.as_deref()), (FinishReason::Done, Some("no path")));
+
+    let forced_thoughts = vec![format!("{SEARCH}\nDETAIL: low"); 9];
+    let searching = EpisodeRequest { forced_thoughts, ..request(&engine, &level, &Overrides::default()) };
+    let outcome = engine.run(searching, |_| {}).unwrap();
+    assert_eq!((outcome.finish_reason, outcome.hops.len()), (FinishReason::Stalled, 4));
 }
 
 fn pictures_take_a_flat_share_of_the_cache(device: &Device) {

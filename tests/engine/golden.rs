@@ -32,9 +32,7 @@ fn tolerances(device: &Device) -> [Tolerance; 2] {
 
 fn episodes_match(device: &Device) {
     let (mut engine, [workspaces, logits]) = (nano(device), tolerances(device));
-    // In this room nano's last drawing is so near to failing that bf16 tips it over. Its model card says so.
-    let in_f32_only = (device.precision() == Precision::Float32).then_some("room5");
-    for name in ["lake4", "maze5", "maze8", "room4"].into_iter().chain(in_f32_only) {
+    for name in ["lake4", "maze5", "maze8", "room4", "room5"] {
         let file = |extension| test_file(&format!("golden/{name}.{extension}"));
         let golden: Golden = serde_json::from_slice(&std::fs::read(file("json")).unwrap()).unwrap();
         let request = EpisodeRequest::new(
