@@ -95,11 +95,12 @@ class Box(BaseModel):
     y: Annotated[int, Field(ge=-50, lt=50)]
 
 
-class Tree(BaseModel):
-    leaf: bool
-    child: "Tree | None"
+class Finding(BaseModel):
+    sure: bool
+    box: Box | None
 
 
+# Each is bounded, since a small model can go on with a recursive or an open one until its tokens run out.
 ANSWERS = {
     "choice": Literal["left", "right", 'é "q"', 3],
     "integer": Annotated[int, Field(ge=17, le=4321, multiple_of=7)],
@@ -110,7 +111,7 @@ ANSWERS = {
     "nested": Annotated[list[Box], Field(max_length=2)],
     "union": Box | bool | None,
     "tuple": tuple[Literal["a", "b"], Box],
-    "recursive": Tree,
+    "references": Finding,
 }
 
 
