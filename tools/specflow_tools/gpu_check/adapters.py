@@ -33,7 +33,7 @@ def write_adapter(transformer: Path, file: Path, seed: int) -> None:
 
 
 def rows_per_second(command: list[str], rows: Path, names: list[str]) -> float:
-    """From the first result to the last, which leaves loading out. Every row has a picture and a prompt of its own."""
+    """Loading is left out. Every row has a picture and a prompt of its own."""
     with rows.open("w") as file:
         for number, name in enumerate(names):
             Image.new("RGB", (64, 64), (number % 256, number // 256, 0)).save(rows.with_name(f"{number}.png"))
@@ -43,7 +43,10 @@ def rows_per_second(command: list[str], rows: Path, names: list[str]) -> float:
         times = [time.monotonic() for _ in job.stdout or []]
     if job.returncode:
         raise SystemExit(f"the batch exited with status {job.returncode}")
-    return (len(times) - 1) / (times[-1] - times[0])
+    # Rows that share passes end together, so the clock starts with the last of the first group.
+    gaps = np.diff(times)
+    after_first_group = gaps[np.argmax(gaps >= gaps.mean()) :]
+    return float(1 / after_first_group.mean())
 
 
 def main() -> None:
